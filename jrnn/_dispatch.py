@@ -1,0 +1,223 @@
+"""The choice between lax.scan and the fused kernels, and the report of what was chosen."""
+
+import dataclasses
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+import pallas_kernels
+from jrnn._errors import FallbackWarning, UnsupportedError
+
+Implementation = Literal["scan", "pallas"]
+
+_OLDEST_JAX = (0, 11, 2)
+_COMPUTE_CAPABILITY = "9.0"
+
+
+@dataclasses.dataclass(frozen=True)
+class Decision:
+    """Which implementation one call takes, and why.
+
+    Attributes:
+        operation: `"run"` or `"ctc_loss"`.
+        layer: The layer being run, or None for `ctc_loss`.
+        shape: The shape of the inputs or the logits.
+        implementation: `"scan"` or `"pallas"`.
+        reason: Why, in words.
+    """
+
+    operation: str
+    layer: Any
+    shape: tuple[int, ...]
+    implementation: Implementation
+    reason: str
+
+    def __str__(self) -> str:
+        subject = _subject(self.operation, self.layer)
+        return f"{subject} on {self.shape}: {self.implementation} ({self.reason})"
+
+
+class Decisions(list[Decision]):
+    """A list of decisions that prints one a line."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self)) or "no call to jrnn.run or jrnn.ctc_loss"
+
+
+class _Report:
+    """What one `explain` call has seen. Compared by identity, so no cached trace matches it."""
+
+    def __init__(self) -> None:
+        self.decisions = Decisions()
+
+
+_report = jax.make_user_context(default_value=None)
+_filters_when_warned: dict[str, object] = {}
+
+
+def choose(
+    operation: str,
+    *,
+    layer: Any,
+    shape: tuple[int, ...],
+    requested: str | None,
+    reason: Callable[[], str | None],
+    expects_kernel: bool = True,
+) -> Implementation:
+    """Picks the implementation of one call, and tells the user of a slow path.
+
+    Args:
+        operation: The public function that asks.
+        layer: Its layer, or None.
+        shape: The shape of its main argument.
+        requested: The user's `implementation` argument.
+        reason: Says why the kernel can't take this call, or returns None if it can. If
+            `expects_kernel`, it is asked only where kernels run.
+        expects_kernel: False for a kind of layer that has no kernel: scan is then no surprise.
+    """
+    decision = _decide(operation, layer, tuple(shape), requested, reason, expects_kernel)
+    passed_over = requested is None and decision.implementation == "scan"
+    if (report := _report.value) is not None:
+        if decision not in report.decisions:
+            report.decisions.append(decision)
+    elif passed_over and expects_kernel and (pallas_kernels.simulating() or _on_gpu()):
+        _warn_once(
+            f"{_subject(operation, layer)} falls back to lax.scan, which is much slower: "
+            f'{decision.reason}. Pass implementation="scan" to accept that.'
+        )
+    return decision.implementation
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Decisions:
+    """Tells which implementation each `run` and `ctc_loss` inside a function takes, and why.
+
+    The function is traced, never compiled or run, and its arguments are left as they were. That
+    holds for a `jax.jit` that has been called before, too. No `FallbackWarning` is given.
+
+    Args:
+        fn: Any function, or a Flax NNX module.
+        *args: Its arguments. Arrays and `jax.ShapeDtypeStruct`s anywhere inside them are made
+            abstract; all else is passed as it is.
+        **kwargs: Its keyword arguments, treated likewise.
+
+    Returns:
+        A list of the distinct decisions, in the order first seen. Each has `.operation`, `.layer`,
+        `.shape`, `.implementation` and `.reason`. It prints as one line a decision.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, jrnn
+        >>> cell = jrnn.LSTMCell(8)
+        >>> params = cell.init(jax.random.key(0), 3)
+        >>> xs = jnp.ones((2, 5, 3))
+        >>> (decision,) = jrnn.explain(jrnn.run, cell, params, xs, implementation="scan")
+        >>> decision.operation, decision.shape, decision.implementation
+        ('run', (2, 5, 3), 'scan')
+    """
+    if not callable(fn):
+        raise TypeError(
+            f"fn must be callable, but got {type(fn).__name__}. "
+            "Pass the function and then its arguments: explain(fn, *args)."
+        )
+    # fn is flattened too, so that a module which updates itself works on a copy.
+    leaves, tree = jax.tree.flatten((fn, args, kwargs))
+    arrays = {index: leaf for index, leaf in enumerate(leaves) if _is_array(leaf)}
+
+    def call(arrays: dict[int, Any]) -> None:
+        fn, args, kwargs = tree.unflatten(arrays.get(*item) for item in enumerate(leaves))
+        fn(*args, **kwargs)
+
+    report = _Report()
+    with _report(report):
+        jax.eval_shape(call, arrays)
+    return report.decisions
+
+
+def _is_array(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray):
+        return leaf.dtype.kind not in "OSU"  # JAX has no type for objects and strings
+    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
+
+
+def _decide(
+    operation: str,
+    layer: Any,
+    shape: tuple[int, ...],
+    requested: str | None,
+    reason: Callable[[], str | None],
+    expects_kernel: bool,
+) -> Decision:
+    if requested not in (None, "scan", "pallas"):
+        raise ValueError(
+            f'implementation must be None, "scan" or "pallas", but got {requested!r}. '
+            "Leave it out to take the fastest."
+        )
+    if requested == "scan":
+        return Decision(operation, layer, shape, "scan", 'implementation="scan" was given')
+    first, second = (_platform_reason, reason) if expects_kernel else (reason, _platform_reason)
+    obstacle = first() or second()
+    if obstacle is None:
+        return Decision(operation, layer, shape, "pallas", "the fused kernel applies")
+    if requested == "pallas":
+        raise UnsupportedError(
+            f'implementation="pallas" can\'t serve {_subject(operation, layer)}: {obstacle}. '
+            "Leave implementation out to fall back to lax.scan."
+        )
+    return Decision(operation, layer, shape, "scan", obstacle)
+
+
+def _platform_reason() -> str | None:
+    """Why no kernel runs on the default device, or None if they do."""
+    if pallas_kernels.simulating():
+        return None
+    device = _default_device()
+    if not _on_gpu():
+        return f"the kernels need a CUDA GPU, and the default device is a {device.platform.upper()}"
+    if getattr(device, "compute_capability", None) != _COMPUTE_CAPABILITY:
+        return (
+            f"the kernels need a CUDA GPU of compute capability {_COMPUTE_CAPABILITY} "
+            f"(H100, H200), and this is a {device.device_kind}"
+        )
+    if jax.__version_info__ < _OLDEST_JAX:
+        oldest = ".".join(map(str, _OLDEST_JAX))
+        return f"the kernels need JAX {oldest} or newer, and this is {jax.__version__}"
+    return None
+
+
+def _default_device() -> Any:
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def _on_gpu() -> bool:
+    return _default_device().platform in ("gpu", "cuda")
+
+
+def _subject(operation: str, layer: Any) -> str:
+    if layer is None:
+        return operation
+    if not dataclasses.is_dataclass(layer):
+        return f"{operation} of {layer!r}"
+    options = ", ".join(
+        f"{field.name}={getattr(value, '__name__', None) or repr(value)}"
+        for field in dataclasses.fields(layer)
+        if field.repr and (value := getattr(layer, field.name)) != field.default
+    )
+    return f"{operation} of {type(layer).__name__}({options})"
+
+
+def _warn_once(message: str) -> None:
+    """Warns at the user's own line, once however many layers, directions and calls share a cause.
+
+    `warnings.catch_warnings` installs a new list of filters, so each such block hears it afresh.
+    """
+    if _filters_when_warned.get(message) is warnings.filters:
+        return
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("jrnn", "jax", "flax"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, FallbackWarning, stacklevel=level)
+    _filters_when_warned[message] = warnings.filters
