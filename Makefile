@@ -1,0 +1,64 @@
+# Each target makes its own virtual environment under $(VENVS), and needs only Python and make.
+
+PYTHON ?= python3
+VENVS ?= .venvs
+# Further requirements, as in PINS="jax==0.11.2".
+PINS ?=
+# Further arguments for the demo or for pytest, as in ARGS="-k mask".
+ARGS ?=
+# The path of uv, to install with it instead of pip.
+UV ?=
+
+# With an NVIDIA GPU, the extra for the CUDA version that its driver supports.
+driver := $(shell nvidia-smi -L >/dev/null 2>&1 && nvidia-smi 2>/dev/null)
+cuda := $(if $(driver),$(if $(findstring CUDA Version: 12,$(driver)),cuda12,cuda))
+comma := ,
+with_cuda = $(1)$(if $(cuda),$(comma)$(cuda))
+
+pip = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check
+install = $(if $(UV),$(UV) pip install --quiet --python $(@D),$(pip))
+pytest = $(<D)/bin/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
+
+.PHONY: help demo test test-peers test-gpu docs lint clean
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' Makefile
+
+demo: $(VENVS)/demo/ready ## train a BiLSTM with CTC to pronounce English words
+	$(<D)/bin/python examples/g2p.py $(ARGS)
+
+test: $(VENVS)/test/ready ## run the tests on the CPU
+	$(pytest) $(ARGS)
+
+test-peers: $(VENVS)/peers/ready ## compare with PyTorch, Keras and onnxruntime
+	$(pytest) tests/peers $(ARGS)
+
+test-gpu: $(VENVS)/test/ready ## run the tests on a GPU, and fail without one
+	$(pytest) --gpu $(ARGS)
+
+docs: $(VENVS)/docs/ready ## build the documentation into site/
+	PATH="$(abspath $(<D))/bin:$$PATH" zensical build --strict --clean
+
+lint: $(VENVS)/lint/ready ## check style and types
+	$(<D)/bin/ruff check
+	$(<D)/bin/ruff format --check
+	$(<D)/bin/mypy
+
+clean: ## remove the environments and the built site
+	rm -rf $(addprefix $(VENVS)/,demo test peers docs lint) site
+
+$(VENVS)/demo/ready: extras = $(call with_cuda,examples)
+$(VENVS)/test/ready: extras = $(call with_cuda,test)
+$(VENVS)/docs/ready: extras = docs
+$(VENVS)/lint/ready: extras = lint
+$(VENVS)/peers/ready: extras = peers
+# PyTorch comes through pip even beside uv, so that pip's settings can choose a CPU build.
+# Only the weights in the silero-vad wheel are read, so its dependencies are left out.
+$(VENVS)/peers/ready: first = $(pip) --no-compile --no-deps torch==2.13.0 silero-vad==6.2.3
+
+$(VENVS)/%/ready: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jrnn needs Python 3.11 or newer. Name one with PYTHON=...")'
+	$(PYTHON) -m venv --clear $(@D)
+	$(first)
+	$(install) --editable ".[$(extras)]" $(PINS)
+	@touch $@
