@@ -1,0 +1,246 @@
+"""The machine on a Hopper GPU: a Pallas Mosaic GPU kernel, with each instruction as PTX."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir.dialects import math as mlir_math
+from jax.typing import DTypeLike
+
+from pallas_kernels.simt.launch import Grid
+from pallas_kernels.simt.machine import (
+    WARPGROUP,
+    Buffer,
+    Carry,
+    Condition,
+    Global,
+    Index,
+    Machine,
+    Shared,
+    Value,
+)
+from pallas_kernels.simt.ptx import inline, ptx
+
+_WORD, _FLOAT = jnp.int32, jnp.float32
+_VECTOR = {1: "b32", 2: "v2.b32", 4: "v4.b32"}
+_TYPE = {"float32": "tf32", "bfloat16": "bf16", "float16": "f16"}
+_APPROXIMATE = {
+    "tanh": "tanh.approx.f32",
+    "exp2": "ex2.approx.ftz.f32",
+    "log2": "lg2.approx.ftz.f32",
+    "reciprocal": "rcp.approx.ftz.f32",
+}
+
+
+def run(
+    body: Callable[..., None],
+    grid: Grid,
+    inputs: list[jax.Array],
+    updated: list[jax.Array],
+    outputs: list[jax.ShapeDtypeStruct],
+) -> list[jax.Array]:
+    """Launches `body(machine, buffers)`, and returns the `updated` arrays and the `outputs`."""
+
+    def call(updated_refs: Sequence[Any]) -> Sequence[jax.Array]:
+        def kernel(*refs: Any) -> None:
+            refs = (*refs[: len(inputs)], *updated_refs, *refs[len(inputs) :])
+            *buffers, shared = (Buffer(ref, ref.shape, ref.dtype) for ref in refs)
+            body(Hardware(shared), buffers)
+
+        cluster = {"cluster": (grid.cluster,), "cluster_names": ("peer",)}
+        return plgpu.kernel(
+            kernel,
+            out_type=outputs,
+            scratch_types=[plgpu.SMEM((max(grid.shared_words, 1),), _WORD)],
+            grid=(grid.blocks // grid.cluster,),
+            grid_names=("cluster",),
+            num_threads=grid.threads // WARPGROUP,
+            thread_name="warpgroup",
+            kernel_name=grid.name,
+            compiler_params=plgpu.CompilerParams(
+                lowering_semantics=plgpu.LoweringSemantics.Lane,
+                unsafe_no_auto_barriers=True,
+                reduction_scratch_bytes=0,
+            ),
+            **(cluster if grid.cluster > 1 else {}),
+        )(*inputs)
+
+    if not updated:
+        return list(call([]))
+
+    def call_in_place(refs: Any) -> None:
+        for ref, result in zip(refs[1], call(refs[0]), strict=True):
+            ref[...] = result
+
+    placeholders = [jnp.zeros(output.shape, output.dtype) for output in outputs]
+    updated, results = pl.run_state(call_in_place)((updated, placeholders))
+    return [*updated, *results]
+
+
+class Hardware(Machine):
+    """Emits each instruction into the Pallas kernel being traced."""
+
+    def __init__(self, shared: Buffer) -> None:
+        [self.thread] = ptx("mov.u32 $out, %tid.x;", [_WORD], pure=True)
+        [self.block] = ptx("mov.u32 $out, %ctaid.x;", [_WORD], pure=True)
+        [self._shared] = ptx("cvt.u32.u64 $out, $base;", [_WORD], pure=True, base=shared)
+
+    def _access(
+        self, text: str, results: Sequence[DTypeLike] = (), where: Condition = True, **operands: Any
+    ) -> list[Value]:
+        """`ptx` with addresses as operands, and `$guard` for the predicate of `where`."""
+        setup = ""
+        for name, address in list(operands.items()):
+            if isinstance(address, Shared):
+                operands[name] = self._shared + 4 * address.index
+                text = text.replace(f"[${name}]", f"[${name} + {4 * address.offset}]")
+            elif isinstance(address, Global):
+                size = address.buffer.dtype.itemsize
+                operands |= {name: address.buffer, "row": address.row, "column": address.column}
+                setup = (
+                    f".reg .b64 address; mad.wide.u32 address, $column, {size}, ${name}; "
+                    f"mad.wide.u32 address, $row, {size * address.buffer.shape[-1]}, address; "
+                )
+                text = text.replace(f"[${name}]", f"[address + {size * address.offset}]")
+        if where is not True:
+            operands["where"] = jnp.asarray(where)
+        text = text.replace("$guard", "" if where is True else "@$where")
+        return ptx(setup + text, results, **operands)
+
+    def loop(self, steps: Index, body: Callable[[Value, Carry], Carry], carry: Carry) -> Carry:
+        def step(index: Value, carry: Carry) -> Carry:
+            ptx('.pragma "nounroll";')
+            return body(index, carry)
+
+        return lax.fori_loop(np.int32(0), steps, step, carry)
+
+    def when(self, condition: Condition, body: Callable[[], Carry], otherwise: Carry) -> Carry:
+        return body() if condition is True else lax.cond(condition, body, lambda: otherwise)
+
+    def load(self, source: Global | Shared, words: int = 1, where: Condition = True) -> list[Value]:
+        zeros = "" if where is True else "".join(f"mov.b32 $out{i}, 0; " for i in range(words))
+        text = f"{zeros}$guard ld.{_space(source)}.{_VECTOR[words]} $out, [$source];"
+        return self._access(text, [_WORD] * words, where, source=source)
+
+    def store(
+        self, target: Global | Shared, words: Sequence[Value], where: Condition = True
+    ) -> None:
+        text = f"$guard st.{_space(target)}.{_VECTOR[len(words)]} [$target], $words;"
+        self._access(text, where=where, target=target, words=words)
+
+    def copy_async(
+        self, target: Shared, source: Global, words: int = 1, where: Condition = True
+    ) -> None:
+        cache = "cg" if words == 4 else "ca"
+        text = f"$guard cp.async.{cache}.shared.global [$target], [$source], {4 * words};"
+        self._access(text, where=where, target=target, source=source)
+
+    def commit_copies(self) -> None:
+        ptx("cp.async.commit_group;")
+
+    def wait_for_copies(self, pending: int) -> None:
+        ptx("cp.async.wait_group $pending;", pending=pending)
+
+    def shuffle(self, value: Value, lane: Index) -> Value:
+        text = "shfl.sync.idx.b32 $out, $value, $lane, 31, 0xffffffff;"
+        return ptx(text, [value.dtype], value=value, lane=lane)[0]
+
+    def sync_block(self) -> None:
+        ptx("bar.sync 0;")
+
+    def sync_cluster(self) -> None:
+        ptx("barrier.cluster.arrive; barrier.cluster.wait;")
+
+    def init_barrier(self, barrier: Shared, where: Condition) -> None:
+        text = "$guard mbarrier.init.shared.b64 [$barrier], 1; fence.proxy.async;"
+        self._access(text, where=where, barrier=barrier)
+
+    def expect(self, barrier: Shared, words: int, where: Condition) -> None:
+        text = f"$guard mbarrier.arrive.expect_tx.shared.b64 _, [$barrier], {4 * words};"
+        self._access(text, where=where, barrier=barrier)
+
+    def wait(self, barrier: Shared, phase: Value) -> None:
+        text = (
+            ".reg .pred done; again: "
+            "mbarrier.try_wait.parity.shared.b64 done, [$barrier], $parity; @!done bra again;"
+        )
+        self._access(text, barrier=barrier, parity=phase & 1)
+
+    def send(
+        self, peer: Index, target: Shared, words: Sequence[Value], barrier: Shared, where: Condition
+    ) -> None:
+        text = (
+            ".reg .b32 data, count; "
+            "mapa.shared::cluster.u32 data, $target, $peer; "
+            "mapa.shared::cluster.u32 count, $barrier, $peer; "
+            f"$guard st.async.shared::cluster.mbarrier::complete_tx::bytes.{_VECTOR[len(words)]} "
+            f"[data + {4 * target.offset}], $words, [count + {4 * barrier.offset}];"
+        )
+        self._access(text, where=where, peer=peer, target=target, words=words, barrier=barrier)
+
+    def fetch(
+        self, target: Shared, source: Global, words: int, barrier: Shared, where: Condition
+    ) -> None:
+        text = (
+            "$guard fence.proxy.async.global; "
+            "$guard cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+            f"[$target], [$source], {4 * words}, [$barrier];"
+        )
+        self._access(text, where=where, target=target, source=source, barrier=barrier)
+
+    def take_ticket(self, counter: Global, where: Condition) -> Value:
+        text = "mov.b32 $out, 0; $guard atom.global.add.u32 $out, [$counter], 1;"
+        return self._access(text, [_WORD], where, counter=counter)[0]
+
+    def meet(self, counter: Global, total: Value, where: Condition) -> None:
+        text = (
+            ".reg .pred early; .reg .b32 count; $guard bra arrive; bra done; "
+            "arrive: red.release.gpu.global.add.u32 [$counter], 1; "
+            "again: ld.acquire.gpu.global.u32 count, [$counter]; "
+            "sub.s32 count, count, $total; setp.lt.s32 early, count, 0; @early bra again; "
+            "done: bar.warp.sync 0xffffffff;"
+        )
+        self._access(text, where=where, counter=counter, total=total)
+
+    def mma(
+        self, dtype: DTypeLike, a: Sequence[Value], b: Sequence[Value], c: Sequence[Value]
+    ) -> list[Value]:
+        dtype = np.dtype(dtype)
+        shape, kind = f"m16n8k{32 // dtype.itemsize}", _TYPE[dtype.name]
+        text = f"mma.sync.aligned.{shape}.row.col.f32.{kind}.{kind}.f32 $out, $a, $b, $c;"
+        return ptx(text, [_FLOAT] * 4, a=a, b=b, c=c)
+
+    def round_to_tf32(self, words: Sequence[Value]) -> list[Value]:
+        text = " ".join(f"cvt.rn.tf32.f32 $out{i}, $x{i};" for i in range(len(words)))
+        operands = {f"x{i}": word for i, word in enumerate(words)}
+        return ptx(text, [_WORD] * len(words), pure=True, **operands)
+
+    def approximate(self, name: str, x: Value) -> Value:
+        return ptx(f"{_APPROXIMATE[name]} $out, $x;", [_FLOAT], pure=True, x=x)[0]
+
+    def function(self, name: str, *operands: Value) -> Value:
+        operation = getattr(mlir_math, "powf" if name == "pow" else name)
+        return inline(lambda *values: [operation(*values)], [_FLOAT], *operands)[0]
+
+    def _pack_pair(self, low: Value, high: Value, dtype: np.dtype) -> Value:
+        text = f"cvt.rn.{_TYPE[dtype.name]}x2.f32 $out, $high, $low;"
+        return ptx(text, [_WORD], pure=True, low=low, high=high)[0]
+
+    def _unpack_pair(self, word: Value, dtype: np.dtype) -> list[Value]:
+        if dtype == jnp.bfloat16:
+            text = "shl.b32 $out0, $word, 16; and.b32 $out1, $word, 0xffff0000;"
+        else:
+            text = (
+                ".reg .b16 low, high; mov.b32 {low, high}, $word; "
+                "cvt.f32.f16 $out0, low; cvt.f32.f16 $out1, high;"
+            )
+        return ptx(text, [_FLOAT] * 2, pure=True, word=word)
+
+
+def _space(address: Global | Shared) -> str:
+    return "shared" if isinstance(address, Shared) else "global"

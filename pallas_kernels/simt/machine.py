@@ -1,0 +1,226 @@
+"""The instructions that a kernel is written in.
+
+A kernel is the program of one thread. Its values are int32, float32 or bool scalars, combined with
+ordinary `jax.numpy`; memory, tensor cores and synchronisation go through a `Machine`. Memory is
+moved in 32-bit words, held as int32, one, two or four at a time and aligned to the whole access.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+WARP = 32
+WARPGROUP = 128
+SHARED_WORDS = 227 * 256  # the most shared memory that a Hopper block can have
+
+Value = jax.Array
+Index = Value | int
+Condition = Value | bool
+Carry = TypeVar("Carry")
+
+
+def split_index(index: Value, size: int) -> tuple[Value, Value]:
+    """`divmod` for an index that is never negative."""
+    return lax.div(index, np.int32(size)), lax.rem(index, np.int32(size))
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    """An array in global memory, seen as a matrix whose columns are its last axis.
+
+    Rows and columns are each int32, and are combined in 64 bits, so offsets never wrap.
+    """
+
+    handle: Any
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def at(self, row: Index, column: Index = 0) -> "Global":
+        return Global(self, row, column)
+
+
+@dataclasses.dataclass(frozen=True)
+class Global:
+    """The address of an element of a `Buffer`. Adding a Python int to it costs no instruction."""
+
+    buffer: Buffer
+    row: Index
+    column: Index
+    offset: int = 0
+
+    def __add__(self, elements: Index) -> "Global":
+        if isinstance(elements, int):
+            return dataclasses.replace(self, offset=self.offset + elements)
+        return dataclasses.replace(self, column=self.column + elements)
+
+
+@dataclasses.dataclass(frozen=True)
+class Shared:
+    """The address of a word of shared memory. Adding a Python int to it costs no instruction."""
+
+    index: Index = 0
+    offset: int = 0
+
+    def __add__(self, words: Index) -> "Shared":
+        if isinstance(words, int):
+            return Shared(self.index, self.offset + words)
+        return Shared(self.index + words, self.offset)
+
+
+@dataclasses.dataclass
+class SharedMemory:
+    """Hands out a block's shared memory in 128-byte lines, and counts it."""
+
+    words: int = 0
+
+    def reserve(self, words: int) -> Shared:
+        start = Shared(offset=self.words)
+        self.words += -(-words // WARP) * WARP
+        return start
+
+
+class Machine(abc.ABC):
+    """What one thread can do.
+
+    Attributes:
+        thread: This thread's index in its block.
+        block: This block's index in the grid. The blocks of a cluster are consecutive.
+    """
+
+    thread: Value
+    block: Value
+
+    # Control
+
+    @abc.abstractmethod
+    def loop(self, steps: Index, body: Callable[[Value, Carry], Carry], carry: Carry) -> Carry:
+        """Runs `carry = body(step, carry)` `steps` times; a warp's threads agree on `steps`."""
+
+    @abc.abstractmethod
+    def when(self, condition: Condition, body: Callable[[], Carry], otherwise: Carry) -> Carry:
+        """`body()` if `condition`, on which a warp's threads agree, else `otherwise`."""
+
+    # Memory
+
+    @abc.abstractmethod
+    def load(self, source: Global | Shared, words: int = 1, where: Condition = True) -> list[Value]:
+        """Reads consecutive words, or gives zeros where `where` is false."""
+
+    @abc.abstractmethod
+    def store(
+        self, target: Global | Shared, words: Sequence[Value], where: Condition = True
+    ) -> None:
+        """Writes consecutive words."""
+
+    @abc.abstractmethod
+    def copy_async(
+        self, target: Shared, source: Global, words: int = 1, where: Condition = True
+    ) -> None:
+        """Starts a copy that this thread may read after `commit_copies` and `wait_for_copies`."""
+
+    @abc.abstractmethod
+    def commit_copies(self) -> None:
+        """Closes a group of this thread's copies."""
+
+    @abc.abstractmethod
+    def wait_for_copies(self, pending: int) -> None:
+        """Waits for all of this thread's groups of copies but the latest `pending`."""
+
+    # Meeting other threads
+
+    @abc.abstractmethod
+    def shuffle(self, value: Value, lane: Index) -> Value:
+        """The `value` held by lane `lane % 32` of this warp."""
+
+    @abc.abstractmethod
+    def sync_block(self) -> None:
+        """Waits for every thread of the block, and makes their writes visible."""
+
+    @abc.abstractmethod
+    def sync_cluster(self) -> None:
+        """Waits for every thread of the cluster, and makes their writes visible."""
+
+    @abc.abstractmethod
+    def init_barrier(self, barrier: Shared, where: Condition) -> None:
+        """Makes two words a barrier that counts arriving data. One thread calls it."""
+
+    @abc.abstractmethod
+    def expect(self, barrier: Shared, words: int, where: Condition) -> None:
+        """Says how many words end the barrier's current phase. One thread calls it, each phase."""
+
+    @abc.abstractmethod
+    def wait(self, barrier: Shared, phase: Value) -> None:
+        """Waits until all the words of the barrier's `phase`-th phase have arrived."""
+
+    @abc.abstractmethod
+    def send(
+        self, peer: Index, target: Shared, words: Sequence[Value], barrier: Shared, where: Condition
+    ) -> None:
+        """Writes to the shared memory of block `peer` of the cluster, counted by its barrier."""
+
+    @abc.abstractmethod
+    def fetch(
+        self, target: Shared, source: Global, words: int, barrier: Shared, where: Condition
+    ) -> None:
+        """Starts one bulk copy, of a multiple of four words, counted by `barrier`."""
+
+    @abc.abstractmethod
+    def take_ticket(self, counter: Global, where: Condition) -> Value:
+        """Adds one to `counter`, and returns what it held."""
+
+    @abc.abstractmethod
+    def meet(self, counter: Global, total: Value, where: Condition) -> None:
+        """Adds one to `counter` and waits for it to reach `total`, ordering memory both ways."""
+
+    # Arithmetic
+
+    @abc.abstractmethod
+    def mma(
+        self, dtype: DTypeLike, a: Sequence[Value], b: Sequence[Value], c: Sequence[Value]
+    ) -> list[Value]:
+        """A warp's `a @ b + c`, with a 16 rows by 8 words, b 8 words by 8 columns, c float32.
+
+        With `g, q = divmod(lane, 4)`, a lane holds `a[g, q], a[g + 8, q], a[g, q + 4],
+        a[g + 8, q + 4]`, then `b[q, g], b[q + 4, g]`, and `c[g, 2q], c[g, 2q + 1], c[g + 8, 2q],
+        c[g + 8, 2q + 1]`.
+        """
+
+    @abc.abstractmethod
+    def round_to_tf32(self, words: Sequence[Value]) -> list[Value]:
+        """Rounds float32 words to the precision of `mma`, which would otherwise truncate them."""
+
+    @abc.abstractmethod
+    def approximate(self, name: str, x: Value) -> Value:
+        """`tanh`, `exp2`, `log2` or `reciprocal`, as one special-function instruction."""
+
+    @abc.abstractmethod
+    def function(self, name: str, *operands: Value) -> Value:
+        """The float32 function that `jax.lax` calls `name`, at full precision."""
+
+    @abc.abstractmethod
+    def _pack_pair(self, low: Value, high: Value, dtype: np.dtype) -> Value: ...
+
+    @abc.abstractmethod
+    def _unpack_pair(self, word: Value, dtype: np.dtype) -> list[Value]: ...
+
+    def pack(self, values: Sequence[Value], dtype: DTypeLike = jnp.float32) -> list[Value]:
+        """The words that hold float32 `values` as consecutive elements of `dtype`."""
+        dtype = np.dtype(dtype)
+        if dtype.itemsize == 4:
+            return [lax.bitcast_convert_type(value, jnp.int32) for value in values]
+        pairs = zip(values[::2], values[1::2], strict=True)
+        return [self._pack_pair(low, high, dtype) for low, high in pairs]
+
+    def unpack(self, words: Sequence[Value], dtype: DTypeLike = jnp.float32) -> list[Value]:
+        """The elements of `dtype` that `words` hold, as float32."""
+        dtype = np.dtype(dtype)
+        if dtype.itemsize == 4:
+            return [lax.bitcast_convert_type(word, jnp.float32) for word in words]
+        return [value for word in words for value in self._unpack_pair(word, dtype)]
