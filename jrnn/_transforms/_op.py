@@ -1,0 +1,122 @@
+"""What a fused operation must supply, and the same operation on flat lists of arrays."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+
+import pallas_kernels
+
+
+class KernelOp(Hashable, Protocol):
+    """A function of independent rows, as kernels and as a plain JAX twin.
+
+    `shared` is a pytree with no batch axis, such as weights. Every leaf of `rows`, of the output
+    and of the residuals is `[B, ...]`, for any B >= 1. Rows may be regrouped between `forward` and
+    `backward`, so a row's residuals must have the same shape and meaning whatever B is.
+    """
+
+    def reference(self, shared: Any, rows: Any, /) -> Any:
+        """The output, from code that JAX can transform by itself."""
+
+    def value(self, shared: Any, rows: Any, /) -> Any:
+        """The output, from a kernel that saves nothing."""
+
+    def forward(self, shared: Any, rows: Any, /) -> tuple[Any, Any]:
+        """The output, and the residuals that `backward` needs."""
+
+    def backward(self, shared: Any, rows: Any, residuals: Any, d_out: Any, /) -> tuple[Any, Any]:
+        """The gradients of `shared`, summed over rows, and of `rows`. None stands for zero."""
+
+
+@dataclasses.dataclass(frozen=True)
+class FlatOp:
+    """An op together with all that held where it was called.
+
+    JAX differentiates and lowers a call later, maybe on another thread, when the caller's context
+    managers have long been left. So their settings are kept here, and restored around each trace.
+    """
+
+    op: KernelOp
+    tree: Any  # of (shared, rows)
+    inputs: tuple[jax.ShapeDtypeStruct, ...]
+    simulated: bool
+    matmul_precision: str | None
+    x64: bool
+
+    @classmethod
+    def of(cls, op: KernelOp, shared: Any, rows: Any) -> "FlatOp":
+        leaves, tree = jax.tree.flatten((shared, rows))
+        inputs = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
+        config: Any = jax.config
+        precision, x64 = config.jax_default_matmul_precision, config.jax_enable_x64
+        return cls(op, tree, inputs, pallas_kernels.simulating(), precision, x64)
+
+    @property
+    def shared_inputs(self) -> tuple[bool, ...]:
+        """For each input, whether it is a leaf of `shared`."""
+        shared, rows = self.tree.children()
+        return (True,) * shared.num_leaves + (False,) * rows.num_leaves
+
+    @property
+    def outputs(self) -> list[jax.ShapeDtypeStruct]:
+        return jax.tree.leaves(self.output_tree)
+
+    @property
+    def residuals(self) -> list[jax.ShapeDtypeStruct]:
+        return jax.tree.leaves(self._residual_tree)
+
+    @functools.cached_property
+    def output_tree(self) -> Any:
+        return jax.eval_shape(functools.partial(self._run, "reference"), self.inputs)
+
+    @functools.cached_property
+    def _residual_tree(self) -> Any:
+        return jax.eval_shape(functools.partial(self._run, "forward"), self.inputs)[1]
+
+    def run(self, method: str, inputs: Sequence[jax.Array]) -> list[jax.Array]:
+        """The leaves of what `reference`, `value` or `forward` returns."""
+        return jax.tree.leaves(self._run(method, inputs))
+
+    def backward(
+        self, inputs: Sequence[jax.Array], residuals: Sequence[jax.Array], d_outputs: Sequence[Any]
+    ) -> list[jax.Array]:
+        """One gradient for each input, of that input's type."""
+        gradients = self._run(
+            "backward",
+            inputs,
+            jax.tree.structure(self._residual_tree).unflatten(residuals),
+            jax.tree.structure(self.output_tree).unflatten(d_outputs),
+        )
+
+        def complete(gradient: jax.Array | None, primal: Any) -> Any:
+            if gradient is None:
+                return jax.tree.map(jnp.zeros_like, primal)
+            return gradient.astype(primal.dtype)
+
+        primals = self.tree.unflatten(inputs)
+        return jax.tree.leaves(
+            jax.tree.map(complete, gradients, primals, is_leaf=lambda node: node is None)
+        )
+
+    @contextlib.contextmanager
+    def settings(self) -> Iterator[None]:
+        """Restores the caller's settings."""
+        simulation = pallas_kernels.simulate() if self.simulated else contextlib.nullcontext()
+        with simulation, jax.default_matmul_precision(self.matmul_precision):
+            with jax.enable_x64(self.x64):
+                yield
+
+    def _run(self, method: str, inputs: Sequence[Any], *rest: Any) -> Any:
+        with self.settings():
+            return _traced_once(self.op, method, *self.tree.unflatten(inputs), *rest)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _traced_once(op: KernelOp, method: str, *arguments: Any) -> Any:
+    with jax.named_scope(f"jrnn_{method}"):  # shows in profiles and in compiled programs
+        return getattr(op, method)(*arguments)

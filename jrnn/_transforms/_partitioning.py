@@ -1,0 +1,106 @@
+"""Runs a call on each device's own rows. Left alone, XLA gathers them all for an opaque kernel."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+from jax.experimental.custom_partitioning import (
+    ArrayMapping,
+    SdyShardingRule,
+    custom_partitioning,
+)
+from jax.interpreters import mlir
+
+from jrnn._transforms._calls import Arrays, Call, Function, Mask
+from jrnn._transforms._placement import Placement, devices_along
+
+
+def partitioned(function: Function, placement: Placement, axis_context: Any) -> Function:
+    """`function`, run once a device. `axis_context` is that of the module being lowered."""
+    mesh = placement.mesh
+    if mesh.explicit_axes or (mesh.manual_axes and mesh.auto_axes):
+        return functools.partial(_by_types, function, placement)
+    automatic = isinstance(axis_context, mlir.ShardingContext) and axis_context.num_devices > 1
+    if automatic and axis_context.device_assignment is not None:
+        return functools.partial(_by_compiler, function, placement.call)
+    return function
+
+
+def request_for_devices(mesh: Any) -> Any:
+    """What a primitive must hold among its parameters for `partitioned` to see Auto shardings.
+
+    `custom_partitioning` needs the list of devices, and JAX hands that to the lowering only if it
+    finds a `custom_partitioning` in the jaxpr beforehand. Types can't say whether one will be
+    needed, since `jit(in_shardings=...)` leaves no mark on them.
+    """
+    if jax.device_count() == 1 or mesh.explicit_axes or mesh.manual_axes:
+        return None
+    return _jaxpr_with_custom_partitioning()
+
+
+@functools.cache
+def _jaxpr_with_custom_partitioning() -> Any:
+    nothing = custom_partitioning(lambda: ())
+    nothing.def_partition(None, sharding_rule="->")
+    return jax.make_jaxpr(nothing)()
+
+
+def _on_one_device(function: Function, placement: Placement, *operands: jax.Array) -> Arrays:
+    results = zip(function(*operands), placement.call.shared_results, strict=True)
+    return [
+        jax.lax.psum(result, placement.row_axes) if shared else result for result, shared in results
+    ]
+
+
+def _by_types(function: Function, placement: Placement, *operands: jax.Array) -> Arrays:
+    """For meshes with Explicit or Manual axes, where the compiler can't be asked.
+
+    Any Auto axes beside them are taken to split the batch, if they divide it.
+    """
+    call, mesh = placement.call, placement.mesh
+    *outer, batch = placement.leading
+    wider = (*batch, *mesh.auto_axes)
+    if call.leading_shape(operands)[-1] % devices_along(mesh, wider) == 0:
+        placement = dataclasses.replace(placement, leading=(*outer, wider))
+    return jax.shard_map(
+        functools.partial(_on_one_device, function, placement),
+        mesh=mesh,
+        axis_names={*mesh.explicit_axes, *mesh.auto_axes},
+        in_specs=tuple(map(placement.spec, call.shared_operands)),
+        out_specs=list(map(placement.spec, call.shared_results)),
+        check_vma=False,
+    )(*operands)
+
+
+def _by_compiler(function: Function, call: Call, *operands: jax.Array) -> Arrays:
+    """For Auto axes: XLA calls back once it has chosen the operands' shardings."""
+
+    def partition(mesh: Any, operands: Any, _: Any) -> Any:
+        placement = Placement.of(call, mesh, operands)
+        return (
+            mesh,
+            functools.partial(_on_one_device, function, placement),
+            list(map(placement.sharding, call.shared_results)),
+            tuple(map(placement.sharding, call.shared_operands)),
+        )
+
+    def factors(prefix: str, shapes: list[tuple[int, ...]], shared: Mask) -> tuple[Any, ...]:
+        """Axes of the same name are split alike: the leading ones, and no others."""
+        return tuple(
+            ArrayMapping(
+                *(
+                    f"leading{axis}" if axis < leading else f"{prefix}{index}_{axis}"
+                    for axis in range(len(shapes[index]))
+                )
+            )
+            for index, leading in enumerate(map(call.leading_axes, shared))
+        )
+
+    rule = SdyShardingRule(
+        factors("operand", [operand.shape for operand in operands], call.shared_operands),
+        factors("result", call.result_shapes(operands), call.shared_results),
+    )
+    whole = custom_partitioning(lambda *operands: jax.jit(function)(*operands))
+    whole.def_partition(partition, sharding_rule=rule)
+    return whole(*operands)
