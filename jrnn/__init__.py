@@ -1,0 +1,34 @@
+"""Recurrent layers and CTC for JAX: pure functions, on `lax.scan` or on fused GPU kernels."""
+
+import importlib as _importlib
+import typing as _typing
+
+from jrnn._dispatch import explain
+from jrnn._errors import FallbackWarning, ShapeError, UnsupportedError
+from jrnn.cells import Cell, ElmanCell, GatedCell, GRUCell, LMUCell, LMUState, LSTMCell, LSTMState
+from jrnn.recurrence import Bidirectional, Stack, run
+
+__all__ = [
+    "Bidirectional",
+    "Cell",
+    "ElmanCell",
+    "FallbackWarning",
+    "GRUCell",
+    "GatedCell",
+    "LMUCell",
+    "LMUState",
+    "LSTMCell",
+    "LSTMState",
+    "ShapeError",
+    "Stack",
+    "UnsupportedError",
+    "explain",
+    "run",
+]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """Imports these modules on first use, so that `import jrnn` doesn't import Flax."""
+    if name in ("interop", "linen", "nnx"):
+        return _importlib.import_module(f"jrnn.{name}")
+    raise AttributeError(f"module 'jrnn' has no attribute {name!r}")

@@ -1,0 +1,19 @@
+"""The cells: parameters and equations, and nothing about time or devices."""
+
+from jrnn.cells._cell import Cell
+from jrnn.cells._elman import ElmanCell
+from jrnn.cells._gated import GatedCell
+from jrnn.cells._gru import GRUCell
+from jrnn.cells._lmu import LMUCell, LMUState
+from jrnn.cells._lstm import LSTMCell, LSTMState
+
+__all__ = [
+    "Cell",
+    "ElmanCell",
+    "GRUCell",
+    "GatedCell",
+    "LMUCell",
+    "LMUState",
+    "LSTMCell",
+    "LSTMState",
+]

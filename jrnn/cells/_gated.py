@@ -1,0 +1,217 @@
+"""Cells whose step is two matmuls and an elementwise function."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax.nn import initializers
+from jax.typing import ArrayLike, DTypeLike
+
+from jrnn import _checks
+from jrnn._checks import Shape
+from jrnn.cells._cell import Cell, overrides_step, step_arguments
+from jrnn.cells._layer import State
+from jrnn.cells._precision import cast_floats, matmul, per_unit
+
+Weights = dict[str, jax.Array]
+Gates = tuple[jax.Array, ...]
+Initializer = Callable[..., jax.Array]
+
+_MATMUL_PARAMS = ("input_kernel", "recurrent_kernel", "bias")
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class GatedCell(Cell):
+    """A cell whose step is `gates(state, x·W + b, h·R)`. It runs on scan and on the fused kernel.
+
+    A subclass sets `num_gates` (G) and defines `gates`. The state is one array `[..., H]`, or, if
+    `initial_state` is overridden, a pytree dataclass of such arrays whose field `h` is the output.
+    The parameters are `input_kernel [D, G·H]`, `recurrent_kernel [H, G·H]`, `bias [G·H]` and
+    whatever `init_unit_params` adds.
+
+    Attributes:
+        hidden_size: The number of units, H.
+        use_bias: Whether there is a bias.
+        recurrent_dropout: The chance of hiding a unit of h from the recurrent matmul, for a whole
+            sequence. It applies only when `run` is given a `dropout_key`.
+        kernel_init: Draws `input_kernel`.
+        recurrent_kernel_init: Draws `recurrent_kernel`, gate by gate.
+        bias_init: Draws `bias`.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, jrnn
+        >>> class MinimalCell(jrnn.GatedCell):
+        ...     num_gates = 2
+        ...
+        ...     def gates(self, unit_params, state, from_input, from_hidden):
+        ...         z = jax.nn.sigmoid(from_input[0] + from_hidden[0])
+        ...         return z * state + (1 - z) * jnp.tanh(from_input[1] + from_hidden[1])
+        >>> cell = MinimalCell(8)
+        >>> state, ys = jrnn.run(cell, cell.init(jax.random.key(0), 3), jnp.ones((2, 5, 3)))
+        >>> ys.shape
+        (2, 5, 8)
+    """
+
+    num_gates: ClassVar[int]
+
+    hidden_size: int
+    _: dataclasses.KW_ONLY
+    use_bias: bool = True
+    recurrent_dropout: float = 0.0
+    kernel_init: Initializer = initializers.lecun_normal()  # noqa: RUF009
+    recurrent_kernel_init: Initializer = initializers.orthogonal()  # noqa: RUF009
+    bias_init: Initializer = initializers.zeros
+
+    def __post_init__(self) -> None:
+        _checks.size(f"{type(self).__name__}.num_gates", getattr(self, "num_gates", None))
+        self._check_field("hidden_size", _checks.size)
+        self._check_field("use_bias", _checks.flag)
+        self._check_field("recurrent_dropout", _checks.dropout_rate)
+        for name in ("kernel_init", "recurrent_kernel_init", "bias_init"):
+            self._check_field(name, _checks.function, example="jax.nn.initializers.normal()")
+
+    @abc.abstractmethod
+    def gates(
+        self, unit_params: Weights, state: State, from_input: Gates, from_hidden: Gates
+    ) -> State:
+        """The cell's equations, in plain `jax.numpy`.
+
+        All the arrays are blocks of one shape, which the engine picks, so units must not mix.
+
+        Args:
+            unit_params: The arrays of `init_unit_params`.
+            state: The state before this step.
+            from_input: `x·W + b`, one array a gate.
+            from_hidden: `h·R`, one array a gate.
+
+        Returns:
+            The new state.
+        """
+
+    def init_unit_params(self, key: jax.Array, dtype: DTypeLike) -> Weights:
+        """Draws parameters with one value a unit: name -> `[H]`. There are none by default."""
+        return {}
+
+    @property
+    def output_size(self) -> int:
+        """The size of h."""
+        return self.hidden_size
+
+    def init(self, key: jax.Array, input_size: int, *, dtype: DTypeLike = jnp.float32) -> Weights:
+        """Draws the parameters for inputs `[..., input_size]` in float32, and casts to `dtype`."""
+        key = _checks.random_key("key", key)
+        input_size = _checks.size("input_size", input_size)
+        dtype = _checks.float_type("dtype", dtype)
+        input_key, recurrent_key, bias_key, unit_key, mixing_key = jax.random.split(key, 5)
+        width = self.num_gates * self.hidden_size
+        blocks = [
+            self.recurrent_kernel_init(gate_key, (self.output_size, self.hidden_size), jnp.float32)
+            for gate_key in jax.random.split(recurrent_key, self.num_gates)
+        ]
+        params = {
+            "input_kernel": self.kernel_init(input_key, (input_size, width), jnp.float32),
+            "recurrent_kernel": jnp.concatenate(blocks, axis=1),
+        }
+        if self.use_bias:
+            params["bias"] = self.bias_init(bias_key, (width,), jnp.float32)
+        params |= self._checked_unit_params(self.init_unit_params(unit_key, jnp.float32))
+        return cast_floats(params | self._init_mixing_params(mixing_key), dtype)
+
+    def initial_state(self, batch_shape: Shape, *, dtype: DTypeLike = jnp.float32) -> State:
+        """Zeros, `[*batch_shape, H]`."""
+        return zero_state(batch_shape, self.hidden_size, dtype)
+
+    def step(
+        self, params: Weights, state: State, x: ArrayLike, *, dtype: DTypeLike | None = None
+    ) -> tuple[State, jax.Array]:
+        """Takes one step on `x [..., D]`, and returns the new state and its h. See `Cell.step`."""
+        params, state, x, dtype = step_arguments(self, GatedCell, params, state, x, dtype)
+        from_input = self._from_input(params, x, dtype)
+        state = self._advance(params, state, from_input, hidden_of(state), dtype)
+        return state, hidden_of(state).astype(dtype)
+
+    # The two halves of a step, which options that mix units override.
+
+    def _from_input(self, params: Weights, x: jax.Array, dtype: DTypeLike) -> jax.Array:
+        """The half that needs no state: `x·W + b`, `[..., G·H]`."""
+        return add_bias(params, matmul(x, params["input_kernel"], dtype))
+
+    def _advance(
+        self, params: Weights, state: State, from_input: jax.Array, h: jax.Array, dtype: DTypeLike
+    ) -> State:
+        """The new state. `h` is the state's, after any recurrent dropout."""
+        from_hidden = matmul(h, params["recurrent_kernel"], dtype)
+        return self.gates(*self._gate_arguments(params, state, from_input, from_hidden))
+
+    def _init_mixing_params(self, key: jax.Array) -> Weights:
+        """The parameters of options that mix units."""
+        return {}
+
+    def _mixing_option(self) -> str | None:
+        """An option in use that mixes units, so that the step is more than `gates`."""
+        return None
+
+    def _gate_arguments(
+        self, params: Weights, state: State, from_input: jax.Array, from_hidden: jax.Array
+    ) -> tuple[Weights, State, Gates, Gates]:
+        inputs = tuple(jnp.split(from_input, self.num_gates, axis=-1))
+        hiddens = tuple(jnp.split(from_hidden, self.num_gates, axis=-1))
+        unit_params = {
+            name: per_unit(value, inputs[0]) if value.shape == (self.hidden_size,) else value
+            for name, value in params.items()
+            if name not in _MATMUL_PARAMS
+        }
+        return unit_params, state, inputs, hiddens
+
+    def _checked_unit_params(self, unit_params: Weights) -> Weights:
+        method = f"{type(self).__name__}.init_unit_params()"
+        if not isinstance(unit_params, dict):
+            raise TypeError(f"{method} must return a dict, not {_checks.describe(unit_params)}.")
+        for name, value in unit_params.items():
+            if name in _MATMUL_PARAMS:
+                raise ValueError(f"{method} returned {name!r}, a name that is taken. Rename it.")
+            label = f"{method}[{name!r}]"
+            because = f"the cell has {self.hidden_size} units"
+            _checks.shape(label, _checks.floats(label, value), (self.hidden_size,), because)
+        return unit_params
+
+
+def kernel_obstacle(cell: Cell, params: Weights) -> str | None:
+    """Why this cell's step isn't just `gates` after two matmuls, or None if it is."""
+    name = type(cell).__name__
+    if not isinstance(cell, GatedCell):
+        return f"{name} is not a GatedCell"
+    if overrides_step(cell, GatedCell):
+        return f"{name} overrides step, and the kernel runs only gates"
+    if option := cell._mixing_option():
+        return f"{option} mixes units"
+    for key, value in params.items():
+        if key not in _MATMUL_PARAMS and value.shape != (cell.hidden_size,):
+            return f"params[{key!r}] doesn't have one value a unit"
+    return None
+
+
+def hidden_of(state: State) -> jax.Array:
+    """The h of a gated cell's state."""
+    if isinstance(state, jax.Array):
+        return state
+    if not hasattr(state, "h"):
+        raise TypeError(
+            "A GatedCell's state must be an array or a pytree dataclass with a field h, "
+            f"but is {_checks.describe(state)}."
+        )
+    return state.h
+
+
+def add_bias(params: Weights, product: jax.Array) -> jax.Array:
+    """Adds the bias, if there is one."""
+    return product + per_unit(params["bias"], product) if "bias" in params else product
+
+
+def zero_state(batch_shape: Shape, size: int, dtype: DTypeLike) -> jax.Array:
+    """Zeros, `[*batch_shape, size]`."""
+    shape = (*_checks.batch_shape("batch_shape", batch_shape), size)
+    return jnp.zeros(shape, _checks.float_type("dtype", dtype))

@@ -1,0 +1,150 @@
+"""What cells, stacks and bidirectional layers share, and the checks of their pytrees."""
+
+import abc
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jrnn import _checks
+from jrnn._checks import Shape
+from jrnn.cells._precision import cast_floats
+
+Params = Any
+State = Any
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Layer(abc.ABC):
+    """A frozen, hashable description of a recurrent layer. It holds no arrays."""
+
+    @abc.abstractmethod
+    def init(self, key: jax.Array, input_size: int, *, dtype: DTypeLike = jnp.float32) -> Params:
+        """Draws the parameters for inputs `[..., input_size]`, stored as `dtype`."""
+
+    @abc.abstractmethod
+    def initial_state(self, batch_shape: Shape, *, dtype: DTypeLike = jnp.float32) -> State:
+        """The state that a sequence starts from: a pytree with leaves `[*batch_shape, ...]`."""
+
+    @property
+    def output_size(self) -> int:
+        """The size of the last axis of the outputs."""
+        raise NotImplementedError(f"{type(self).__name__} must define output_size.")
+
+    # Layers key compilation caches. Comparing attributes, not fields, keeps that sound for a
+    # subclass that sets its own in __init__.
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and _attributes(self) == _attributes(other)
+
+    def __hash__(self) -> int:
+        return hash((type(self), _attributes(self)))
+
+    def __repr__(self) -> str:
+        options = (
+            f"{field.name}={getattr(value, '__name__', None) or repr(value)}"
+            for field in dataclasses.fields(self)
+            if (value := getattr(self, field.name)) != field.default
+        )
+        return f"{type(self).__name__}({', '.join(options)})"
+
+    def _check_field(self, name: str, check: Callable[..., Any], **options: Any) -> None:
+        """Checks a field, and stores it in the plain form that the check returns."""
+        object.__setattr__(self, name, check(name, getattr(self, name), **options))
+
+
+def _attributes(layer: object) -> tuple[tuple[str, Any], ...]:
+    return tuple(
+        (name, value)
+        for name, value in sorted(vars(layer).items())
+        if not isinstance(getattr(type(layer), name, None), functools.cached_property)
+    )
+
+
+def checked_layer(name: str, value: Any) -> Layer:
+    """Refuses anything but a hashable layer."""
+    if not isinstance(value, Layer):
+        raise TypeError(
+            f"{name} must be a cell, a Stack or a Bidirectional, such as jrnn.LSTMCell(128), "
+            f"but is {_checks.describe(value)}."
+        )
+    try:
+        hash(value)
+    except TypeError as error:
+        raise TypeError(
+            f"{name} must be hashable, but {type(value).__name__} isn't ({error}). "
+            "Keep arrays in the parameters, and use tuples for lists."
+        ) from None
+    return value
+
+
+def takes_dtype(method: Callable[..., Any]) -> bool:
+    """Whether a method has the `dtype` option, which a user's cell may leave out."""
+    parameters = inspect.signature(method).parameters.values()
+    return any(each.name == "dtype" or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+def build(method: Callable[..., Any], *arguments: Any, dtype: DTypeLike) -> Any:
+    """Calls any layer's `init` or `initial_state`, for a result in `dtype`."""
+    if takes_dtype(method):
+        return method(*arguments, dtype=dtype)
+    return cast_floats(method(*arguments), dtype)
+
+
+def fresh_state(layer: Layer, batch_shape: Shape, dtype: DTypeLike) -> State:
+    """The layer's initial state, with every float in `dtype`."""
+    return cast_floats(build(layer.initial_state, batch_shape, dtype=dtype), dtype)
+
+
+def checked_params(layer: Layer, params: Params, input_size: int) -> Params:
+    """`params` as JAX arrays, if they are what `layer.init` makes for this input size."""
+    return _checks.tree(
+        "params",
+        params,
+        _params_template(layer, input_size),
+        f"{type(layer).__name__} on inputs of size {input_size}",
+        f"Check the inputs' last axis, or make params with this layer's init(key, {input_size}).",
+    )
+
+
+def checked_state(layer: Layer, state: State, batch_shape: Shape, dtype: DTypeLike) -> State:
+    """`state` cast to `dtype`, if it is laid out like `layer.initial_state(batch_shape)`."""
+    state = _checks.tree(
+        "state",
+        state,
+        state_template(layer, batch_shape),
+        f"{type(layer).__name__} with batch shape {batch_shape}",
+        f"Start from this layer's initial_state({batch_shape}).",
+    )
+    return cast_floats(state, dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def state_template(layer: Layer, batch_shape: Shape) -> State:
+    """The shapes and types of a layer's state."""
+    template = jax.eval_shape(lambda: layer.initial_state(batch_shape))
+    for path, leaf in jax.tree.leaves_with_path(template):
+        _checks.shape(
+            f"{type(layer).__name__}.initial_state({batch_shape}){jax.tree_util.keystr(path)}",
+            leaf,
+            (*batch_shape, *leaf.shape[len(batch_shape) :]),
+            "every array of a state must begin with the batch shape",
+        )
+    return template
+
+
+@functools.lru_cache(maxsize=256)
+def _params_template(layer: Layer, input_size: int) -> Params:
+    def init() -> Params:
+        return layer.init(jax.random.key(0), input_size)
+
+    try:
+        return jax.eval_shape(init)
+    except jax.errors.JAXTypeError:  # an initializer that needs values, as one in NumPy does
+        with jax.ensure_compile_time_eval():
+            params = init()
+        return jax.eval_shape(lambda: params)

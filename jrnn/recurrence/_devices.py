@@ -1,0 +1,54 @@
+"""Lets a loop over time run on a sharded batch.
+
+A loop's carry must keep its type, and a type says how the array is spread over devices.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+
+def on_each_device(function: Callable[[Any, Any], Any], shared: Any, rows: Any) -> Any:
+    """`function(shared, rows)`, with all arguments placed alike.
+
+    Every array of `rows` and of the result has the batch as its first axis. Where Explicit
+    sharding splits it, each device loops over its own rows, so that the gradients of `shared` are
+    summed across devices once and not at every step.
+    """
+    shardings = [jax.typeof(leaf).sharding for leaf in jax.tree.leaves((rows, shared))]
+    split = [sharding for sharding in shardings if any(sharding.spec)]
+    if not split:
+        return function(*_varying_alike((shared, rows)))
+
+    mesh = split[0].mesh
+    row_specs = (sharding.spec for sharding in shardings[: len(jax.tree.leaves(rows))])
+    batch_axes = next((spec[0] for spec in row_specs if spec and spec[0]), None)
+    specs = (PartitionSpec(), PartitionSpec(batch_axes))
+    shared, rows = (
+        jax.sharding.reshard(tree, NamedSharding(mesh, spec))
+        for tree, spec in zip((shared, rows), specs, strict=True)
+    )
+    return jax.shard_map(
+        lambda *arguments: function(*_varying_alike(arguments)),
+        mesh=mesh,
+        in_specs=specs,
+        out_specs=specs[1],
+        axis_names=frozenset(mesh.explicit_axes),
+    )(shared, rows)
+
+
+def _varying_alike(tree: Any) -> Any:
+    """Inside `shard_map`, makes every leaf vary over each mesh axis that any leaf varies over."""
+    axes = frozenset().union(*map(_varying_axes, jax.tree.leaves(tree)))
+
+    def vary(leaf: jax.Array) -> jax.Array:
+        missing = tuple(sorted(axes - _varying_axes(leaf)))
+        return jax.lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    return jax.tree.map(vary, tree)
+
+
+def _varying_axes(array: jax.Array) -> frozenset[str]:
+    return jax.typeof(array).manual_axis_type.varying

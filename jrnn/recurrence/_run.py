@@ -1,0 +1,174 @@
+"""`run`: checks its arguments, and brings them to one flat, batch-major form."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from jrnn import _checks
+from jrnn._checks import Shape
+from jrnn.cells._cell import EMBED_FIRST
+from jrnn.cells._layer import (
+    Layer,
+    Params,
+    State,
+    checked_layer,
+    checked_params,
+    checked_state,
+    fresh_state,
+    state_template,
+)
+from jrnn.cells._precision import is_float, matmul_type, state_type
+from jrnn.recurrence._engines import Call, Direction
+from jrnn.recurrence._sweep import where_rows
+from jrnn.recurrence._walk import run_layer
+
+
+def run(
+    layer: Layer,
+    params: Params,
+    xs: ArrayLike,
+    state: State | None = None,
+    *,
+    lengths: Any = None,
+    mask: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    reverse: bool = False,
+    time_major: bool = False,
+    dtype: DTypeLike | None = None,
+    dropout_key: jax.Array | None = None,
+    checkpoint_every: int | None = None,
+    implementation: str | None = None,
+) -> tuple[State, jax.Array]:
+    """Runs a layer over a batch of sequences.
+
+    B stands for any number of batch axes, none included. At a step that `lengths` or `mask` hides,
+    the state passes through, the output is zero, and the input is never used, so it may be NaN.
+
+    Args:
+        layer: A cell, a `Stack` or a `Bidirectional`.
+        params: What `layer.init` returns.
+        xs: The inputs, `[B, T, D]`, floating point.
+        state: The state to start from. None means `layer.initial_state`.
+        lengths: `[B]`, how many of each row's steps are real, from 0 to T. Other values raise if
+            they are concrete. If traced, they make that row NaN, with zero gradient.
+        mask: `[B, T]`, True at real steps. It may have holes and left padding.
+        resets: `[B, T]`, True at t for a boundary before step t. Crossing one, in either direction,
+            replaces the state with `layer.initial_state`. Those at or past `lengths` are ignored.
+        reverse: Whether to read the steps last to first. Outputs stay aligned with their inputs.
+        time_major: Whether T comes first in `xs`, `mask`, `resets` and the outputs.
+        dtype: The type of the matmuls and the outputs. None promotes `xs` with `params`. States and
+            gate arithmetic are float32, or float64 when this is.
+        dropout_key: A PRNG key, which turns on the dropout of `layer`.
+        checkpoint_every: Keep one state in this many for the backward pass, and recompute the rest.
+        implementation: `"scan"`, `"pallas"` for the fused kernel, or None for the fastest.
+
+    Returns:
+        The state after the last real step, and the outputs `[B, T, layer.output_size]`.
+
+    Raises:
+        ShapeError: If the shapes don't fit one another.
+        UnsupportedError: If `implementation` is `"pallas"` and no kernel applies.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, jrnn
+        >>> cell = jrnn.LSTMCell(8)
+        >>> params = cell.init(jax.random.key(0), 3)
+        >>> state, ys = jrnn.run(cell, params, jnp.ones((2, 5, 3)), lengths=[5, 2])
+        >>> state.h.shape, ys.shape
+        ((2, 8), (2, 5, 8))
+        >>> bool((state.h[1] == ys[1, 1]).all()), bool((ys[1, 2:] == 0).all())
+        (True, True)
+    """
+    layer = checked_layer("layer", layer)
+    reverse = _checks.flag("reverse", reverse)
+    _checks.option("implementation", implementation, (None, "scan", "pallas"))
+    if checkpoint_every is not None:
+        checkpoint_every = _checks.integer("checkpoint_every", checkpoint_every, minimum=1)
+    if dropout_key is not None:
+        dropout_key = _checks.random_key("dropout_key", dropout_key)
+    xs = _checks.floats("xs", xs, EMBED_FIRST)
+    layout = _Layout.of(xs, _checks.flag("time_major", time_major))
+    params = checked_params(layer, params, _checks.size("the last axis of xs", xs.shape[-1]))
+    dtype = matmul_type(dtype, xs, params)
+    mask = layout.checked_steps("mask", mask, "a real step")
+    resets = layout.checked_steps("resets", resets, "a boundary before this step")
+
+    valid = None
+    if lengths is not None:
+        lengths, valid = _checks.lengths("lengths", lengths, layout.batch, layout.steps, of="xs")
+        inside = jnp.arange(layout.steps, dtype=jnp.int32)[None] < layout.flatten(lengths)[:, None]
+        mask = inside if mask is None else mask & inside
+        resets = None if resets is None else resets & inside
+
+    if state is None:
+        state_template(layer, layout.batch)  # checks a user's initial_state
+        state = fresh_state(layer, (layout.rows,), state_type(dtype))
+    else:
+        state = checked_state(layer, state, layout.batch, state_type(dtype))
+        state = jax.tree.map(layout.flatten, _cleared(state, valid))
+
+    call = Call(mask, resets, dtype, checkpoint_every, implementation)
+    direction = Direction(params, state, dropout_key, reverse)
+    state, ys = run_layer(layer, direction, layout.flatten_steps(xs), call)
+
+    if valid is not None:
+        # All steps of a bad row are masked, which stops its gradient. So adding NaN is enough, and
+        # unlike a select it costs the backward pass nothing.
+        ys += jnp.where(layout.flatten(valid), 0, jnp.nan).astype(dtype)[:, None, None]
+    state = _checks.spoil_rows(jax.tree.map(layout.unflatten, state), valid)
+    return state, layout.unflatten_steps(ys)
+
+
+def _cleared(state: State, valid: jax.Array | None) -> State:
+    """Zeroes the state of bad rows: NaN left by an earlier chunk would reach the gradients."""
+    if valid is None:
+        return state
+    return jax.tree.map(lambda leaf: where_rows(valid, leaf, 0) if is_float(leaf) else leaf, state)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Layout:
+    """The caller's axes, and the way to and from the `[B, T, ...]` that the engines take."""
+
+    batch: Shape
+    steps: int
+    time_major: bool
+
+    @classmethod
+    def of(cls, xs: jax.Array, time_major: bool) -> "_Layout":
+        axes = "[T, ..., D]" if time_major else "[..., T, D]"
+        _checks.min_rank("xs", xs, 2, axes, "For one feature a step, pass xs[..., None].")
+        if time_major:
+            return cls(xs.shape[1:-1], xs.shape[0], time_major)
+        return cls(xs.shape[:-2], xs.shape[-2], time_major)
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.batch)
+
+    def flatten(self, array: jax.Array) -> jax.Array:
+        return array.reshape(self.rows, *array.shape[len(self.batch) :])
+
+    def unflatten(self, array: jax.Array) -> jax.Array:
+        return array.reshape(*self.batch, *array.shape[1:])
+
+    def flatten_steps(self, array: jax.Array) -> jax.Array:
+        return self.flatten(jnp.moveaxis(array, 0, len(self.batch)) if self.time_major else array)
+
+    def unflatten_steps(self, array: jax.Array) -> jax.Array:
+        array = self.unflatten(array)
+        return jnp.moveaxis(array, len(self.batch), 0) if self.time_major else array
+
+    def checked_steps(self, name: str, value: Any, meaning: str) -> jax.Array | None:
+        """An optional argument with one boolean a step, as `[B, T]`."""
+        if value is None:
+            return None
+        value = _checks.array(name, value)
+        expected = (self.steps, *self.batch) if self.time_major else (*self.batch, self.steps)
+        fix = f"Pass {name}.T." if value.shape == expected[::-1] else ""
+        _checks.shape(name, value, expected, f"xs has steps of shape {expected}", fix)
+        return self.flatten_steps(_checks.booleans(name, value, meaning))

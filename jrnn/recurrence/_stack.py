@@ -1,0 +1,73 @@
+"""Layers that feed one another."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jrnn import _checks
+from jrnn._checks import Shape
+from jrnn.cells._layer import Layer, Params, State, build, checked_layer
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Stack(Layer):
+    """Layers in sequence, each reading the outputs of the one before.
+
+    Parameters and states are tuples with one entry a layer.
+
+    Attributes:
+        layers: Cells, `Bidirectional`s or other `Stack`s, first to last. Kept as a tuple.
+        dropout: The chance of zeroing each value passed between two layers. It applies only when
+            `run` is given a `dropout_key`, and never to the last layer's outputs.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, jrnn
+        >>> stack = jrnn.Stack([jrnn.LSTMCell(8), jrnn.GRUCell(4)])
+        >>> states, ys = jrnn.run(stack, stack.init(jax.random.key(0), 3), jnp.ones((2, 5, 3)))
+        >>> states[0].h.shape, states[1].shape, ys.shape
+        ((2, 8), (2, 4), (2, 5, 4))
+    """
+
+    layers: Sequence[Layer]
+    _: dataclasses.KW_ONLY
+    dropout: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._check_field("layers", _checked_layers)
+        self._check_field("dropout", _checks.dropout_rate)
+
+    @property
+    def output_size(self) -> int:
+        """The last layer's output size."""
+        return self.layers[-1].output_size
+
+    def init(
+        self, key: jax.Array, input_size: int, *, dtype: DTypeLike = jnp.float32
+    ) -> tuple[Params, ...]:
+        """Draws each layer's parameters, the first's for inputs `[..., input_size]`."""
+        keys = jax.random.split(_checks.random_key("key", key), len(self.layers))
+        sizes = [input_size, *(layer.output_size for layer in self.layers[:-1])]
+        return tuple(
+            build(layer.init, layer_key, size, dtype=dtype)
+            for layer, layer_key, size in zip(self.layers, keys, sizes, strict=True)
+        )
+
+    def initial_state(
+        self, batch_shape: Shape, *, dtype: DTypeLike = jnp.float32
+    ) -> tuple[State, ...]:
+        """Each layer's initial state."""
+        return tuple(build(layer.initial_state, batch_shape, dtype=dtype) for layer in self.layers)
+
+
+def _checked_layers(name: str, layers: Iterable[Layer]) -> tuple[Layer, ...]:
+    if not isinstance(layers, Iterable):
+        raise TypeError(
+            f"{name} must be a list of layers, but is {_checks.describe(layers)}. Pass [layer]."
+        )
+    layers = tuple(checked_layer(f"{name}[{index}]", layer) for index, layer in enumerate(layers))
+    if not layers:
+        raise ValueError(f"{name} must hold at least one layer, but is empty.")
+    return layers
