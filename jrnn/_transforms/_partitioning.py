@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,19 +17,27 @@ from jrnn._transforms._calls import Arrays, Call, Function, Mask
 from jrnn._transforms._placement import Placement, devices_along
 
 
-def partitioned(function: Function, placement: Placement, axis_context: Any) -> Function:
-    """`function`, run once a device. `axis_context` is that of the module being lowered."""
-    mesh = placement.mesh
+def lower_per_device(function: Function, call: Call, context: Any, operands: Sequence[Any]) -> Any:
+    """A lowering rule that runs `function` once a device."""
+    # A kernel's outputs vary over no mesh axis, so neither may the inputs that they meet.
+    invariant = jax.sharding.ManualAxisType()
+    types = [each.update(manual_axis_type=invariant, weak_type=False) for each in context.avals_in]
+    placement = Placement.of_types(call, types)
+    mesh, module = placement.mesh, context.module_context
+    devices = module.axis_context
+
     if mesh.explicit_axes or (mesh.manual_axes and mesh.auto_axes):
-        return functools.partial(_by_types, function, placement)
-    automatic = isinstance(axis_context, mlir.ShardingContext) and axis_context.num_devices > 1
-    if automatic and axis_context.device_assignment is not None:
-        return functools.partial(_by_compiler, function, placement.call)
-    return function
+        function = functools.partial(_by_types, function, placement)
+    elif isinstance(devices, mlir.ShardingContext) and len(devices.device_assignment or ()) > 1:
+        function = functools.partial(_by_compiler, function, call)
+        if devices.abstract_mesh is None and not mesh.empty:  # it came from jax.set_mesh alone
+            module = module.replace(axis_context=dataclasses.replace(devices, abstract_mesh=mesh))
+    context = context.replace(avals_in=types, module_context=module)
+    return mlir.lower_fun(function)(context, *operands)
 
 
 def request_for_devices(mesh: Any) -> Any:
-    """What a primitive must hold among its parameters for `partitioned` to see Auto shardings.
+    """What a primitive must hold among its parameters for Auto shardings to be followed.
 
     `custom_partitioning` needs the list of devices, and JAX hands that to the lowering only if it
     finds a `custom_partitioning` in the jaxpr beforehand. Types can't say whether one will be

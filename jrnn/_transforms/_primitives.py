@@ -31,7 +31,7 @@ from jrnn._transforms._calls import (
     replace_where,
 )
 from jrnn._transforms._op import FlatOp, KernelOp
-from jrnn._transforms._partitioning import partitioned, request_for_devices
+from jrnn._transforms._partitioning import lower_per_device, request_for_devices
 from jrnn._transforms._placement import Placement
 
 _PRIMITIVES: dict[type[Call], Primitive] = {
@@ -84,17 +84,9 @@ def _lower(context: Any, *operands: Any, call: Call, cuda: bool, **_: Any) -> An
         call.on_kernel if has_kernel else functools.partial(call.on_reference, call.reference)
     )
 
-    def with_settings(*operands: jax.Array) -> Arrays:
-        with call.op.settings():
-            return function(*operands)
-
-    # A kernel's outputs vary over no mesh axis, so neither may the inputs that they meet.
-    invariant = jax.sharding.ManualAxisType()
-    types = [each.update(manual_axis_type=invariant, weak_type=False) for each in context.avals_in]
-    placement = Placement.of_types(call, types)
-    whole = partitioned(with_settings, placement, context.module_context.axis_context)
     with call.op.settings():
-        return mlir.lower_fun(whole)(context.replace(avals_in=types), *operands)
+        # Wrapped as well, since XLA may ask for the function from another thread.
+        return lower_per_device(call.op.settings()(function), call, context, operands)
 
 
 def _batch(axis: Any, operands: Arrays, dims: Sequence[int | None], *, call: Call, **_: Any) -> Any:
