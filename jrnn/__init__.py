@@ -6,10 +6,21 @@ import typing as _typing
 from jrnn._dispatch import explain
 from jrnn._errors import FallbackWarning, ShapeError, UnsupportedError
 from jrnn.cells import Cell, ElmanCell, GatedCell, GRUCell, LMUCell, LMUState, LSTMCell, LSTMState
+from jrnn.ctc import (
+    CTCAlignment,
+    CTCDecoding,
+    ctc_align,
+    ctc_beam_search,
+    ctc_greedy_decode,
+    ctc_loss,
+    edit_distance,
+)
 from jrnn.recurrence import Bidirectional, Stack, run
 
 __all__ = [
     "Bidirectional",
+    "CTCAlignment",
+    "CTCDecoding",
     "Cell",
     "ElmanCell",
     "FallbackWarning",
@@ -22,6 +33,11 @@ __all__ = [
     "ShapeError",
     "Stack",
     "UnsupportedError",
+    "ctc_align",
+    "ctc_beam_search",
+    "ctc_greedy_decode",
+    "ctc_loss",
+    "edit_distance",
     "explain",
     "run",
 ]

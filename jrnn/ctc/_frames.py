@@ -11,8 +11,9 @@ def result_type(dtype: DTypeLike) -> jnp.dtype:
 
 
 def real_steps(size: int, length: Array) -> Array:
-    """Which of `size` steps come before the padding."""
-    return jnp.arange(size, dtype=jnp.int32) < length
+    """Which of `size` steps come before the padding: `[..., size]` for a `length` of `[...]`."""
+    steps = jnp.expand_dims(jnp.arange(size, dtype=jnp.int32), range(length.ndim))
+    return steps < length[..., None]
 
 
 def log_probabilities(logits: Array, length: Array, blank_id: int) -> Array:

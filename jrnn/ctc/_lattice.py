@@ -7,10 +7,16 @@ blank after it. That makes two vectors of N + 1 states, in which "label 0" is ne
     label[n]  is entered from  label[n], blank[n - 1], and label[n - 1] unless it repeats it
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+
+from jrnn.ctc._split_log import SplitLog
+
+States = tuple[SplitLog, SplitLog]  # blank [N + 1], label [N + 1]
+Join = Callable[[SplitLog, SplitLog], tuple[SplitLog, Array]]
 
 
 class Lattice(NamedTuple):
@@ -20,25 +26,40 @@ class Lattice(NamedTuple):
     log_probs: Array  # [T, N + 1]: of those classes
     needs_blank: Array  # [N + 1]: whether label n + 1 repeats label n
 
-    def start(self) -> tuple[Array, Array]:
-        """Log-probabilities of the blank and the label states before the first frame."""
+    def start(self) -> States:
+        """The states before the first frame."""
         # Made from an input, so that a scan's carry varies over the same devices as its steps.
-        never = jnp.full_like(self.log_probs[0], -jnp.inf)
-        return never.at[0].set(0), never
+        zeros = jnp.zeros_like(self.log_probs, shape=self.classes.shape)
+        never = zeros - jnp.inf
+        return SplitLog(never.at[0].set(0), zeros), SplitLog(never, zeros)
+
+    def step(
+        self, join: Join, states: States, log_probs: Array
+    ) -> tuple[States, tuple[Array, Array]]:
+        """The states one frame on, and what `join` said of the paths that were on label n.
+
+        `join` is `SplitLog.plus` to sum over paths, or `SplitLog.larger` to keep the best.
+        """
+        blank, label = states
+        either, into_blank = join(blank, label)
+        ready = blank.where(self.needs_blank, either)
+        arriving = SplitLog(advance(ready.whole, -jnp.inf), advance(ready.fraction, 0))
+        entered, into_label = join(arriving, label)
+        return (either.times(log_probs[0]), entered.times(log_probs)), (into_blank, into_label)
 
 
 def build_lattice(log_probs: Array, labels: Array, blank_id: int) -> Lattice:
-    """Pick out of `log_probs [T, V]` what the paths for `labels [N]` can use."""
+    """Picks out of `log_probs [T, V]` what the paths for `labels [N]` can use."""
     classes = advance(jnp.pad(labels, (0, 1)), blank_id)
     picked = log_probs.at[:, classes].get(mode="promise_in_bounds", wrap_negative_indices=False)
     return Lattice(classes, picked, classes == retreat(classes, blank_id))
 
 
 def advance(states: Array, fill: float) -> Array:
-    """Move entry n to n + 1."""
+    """Moves entry n to n + 1."""
     return jnp.pad(states[:-1], (1, 0), constant_values=fill)
 
 
 def retreat(states: Array, fill: float) -> Array:
-    """Move entry n to n - 1."""
+    """Moves entry n to n - 1."""
     return jnp.pad(states[1:], (0, 1), constant_values=fill)

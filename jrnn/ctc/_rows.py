@@ -1,4 +1,4 @@
-"""Mapping a function of one row over a batch, however the batch is sharded."""
+"""Mapping a function of one row over a batch, however the batch is shaped and sharded."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -10,13 +10,15 @@ from jax.sharding import PartitionSpec
 Result = TypeVar("Result")
 
 
-def map_rows(function: Callable[..., Result], *arrays: Array) -> Result:
-    """`jax.vmap(function)(*arrays)`, for arrays that may be sharded in different ways."""
-    return jax.vmap(function)(*shard_alike(*arrays, batch_rank=1))
+def map_rows(function: Callable[..., Result], *arrays: Array, batch_rank: int = 1) -> Result:
+    """Maps `function` over the first `batch_rank` axes of all the arrays."""
+    for _ in range(batch_rank):
+        function = jax.vmap(function)
+    return function(*_shard_alike(arrays, batch_rank))
 
 
-def shard_alike(*arrays: Array, batch_rank: int) -> tuple[Array, ...]:
-    """Under explicit sharding, split every array by rows, like the first that is, and no more."""
+def _shard_alike(arrays: tuple[Array, ...], batch_rank: int) -> tuple[Array, ...]:
+    """Under explicit sharding, splits every array by rows, like the first that is, and no more."""
     shardings = [jax.typeof(array).sharding for array in arrays]
     split = [sharding for sharding in shardings if any(sharding.spec)]
     if not split:

@@ -7,22 +7,22 @@ All of it can be differentiated again.
 """
 
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jrnn.ctc._frames import log_probabilities, real_steps
-from jrnn.ctc._lattice import Lattice, advance, build_lattice, retreat
+from jrnn.ctc._lattice import Lattice, States, build_lattice, retreat
 from jrnn.ctc._rows import map_rows
+from jrnn.ctc._split_log import SplitLog
 
 
 @functools.partial(jax.jit, static_argnames="blank_id")
 def loss(
     logits: Array, labels: Array, logit_lengths: Array, label_lengths: Array, *, blank_id: int
 ) -> Array:
-    """Return the loss `[B]` of checked inputs: +inf, with zero gradient, where no path exists."""
+    """The loss `[B]` of checked inputs: +inf, with zero gradient, where no path exists."""
     row_loss = functools.partial(_row_loss, blank_id)
     return map_rows(row_loss, logits, labels, logit_lengths, label_lengths)
 
@@ -51,55 +51,23 @@ def _row_loss_jvp(
     return value, jnp.sum(gradient * jnp.where(counts, tangents[0], 0).astype(gradient.dtype))
 
 
-class _Log(NamedTuple):
-    """A log-probability, as a whole number or -inf, plus a small fraction.
-
-    Sums over thousands of frames reach -1e4, where one float32 has three decimals left, and the
-    gradient depends on the differences between such sums. The fraction keeps all seven.
-    """
-
-    whole: Array
-    fraction: Array
-
-    def plus(self, other: "_Log") -> tuple["_Log", Array]:
-        """Add two probabilities; also return the share of the sum that `other` gave."""
-        whole = jnp.maximum(self.whole, other.whole)
-        mine, theirs = self._relative_to(whole), other._relative_to(whole)
-        return _Log(whole, jnp.log(mine + theirs)), theirs / (mine + theirs)
-
-    def times(self, log_prob: Array) -> "_Log":
-        """Multiply by a probability, and move the excess of the fraction to the whole part."""
-        fraction = self.fraction + log_prob
-        excess = jnp.round(fraction)
-        return _Log(self.whole + excess, jnp.where(excess == -jnp.inf, 0, fraction - excess))
-
-    def _relative_to(self, whole: Array) -> Array:
-        return jnp.exp(self.fraction + jnp.where(self.whole == whole, 0, self.whole - whole))
-
-
 # One entry for the blank states, and one for the label states.
 _Pair = tuple[Array, Array]
 
 
 def _sum_paths(lattice: Lattice, label_length: Array) -> tuple[Array, _Pair, _Pair]:
-    """Return the loss, the shares, and the occupancy at the last frame.
+    """The loss, the shares, and the occupancy at the last frame.
 
     `shares[kind][t, n]` is the part of that state's probability that was on label n a frame before.
     """
 
-    def step(states: tuple[_Log, _Log], log_probs: Array) -> tuple[tuple[_Log, _Log], _Pair]:
-        blank, label = states
-        either, blank_share = blank.plus(label)
-        ready = jax.tree.map(functools.partial(jnp.where, lattice.needs_blank), blank, either)
-        arriving = _Log(advance(ready.whole, -jnp.inf), advance(ready.fraction, 0))
-        entered, label_share = arriving.plus(label)
-        return (either.times(log_probs[0]), entered.times(log_probs)), (blank_share, label_share)
+    def step(states: States, log_probs: Array) -> tuple[States, _Pair]:
+        return lattice.step(SplitLog.plus, states, log_probs)
 
-    blank, label = (_Log(whole, jnp.zeros_like(whole)) for whole in lattice.start())
-    (blank, label), shares = lax.scan(step, (blank, label), lattice.log_probs)
+    (blank, label), shares = lax.scan(step, lattice.start(), lattice.log_probs)
     either, share = blank.plus(label)
 
-    value = -(either.whole + either.fraction)[label_length]
+    value = -either.value[label_length]
     # Rounding can leave a certain row just below zero; lifting it must not stop its derivative.
     value = jnp.where(value == jnp.inf, jnp.inf, value - lax.stop_gradient(jnp.minimum(value, 0)))
     last = jnp.arange(len(share), dtype=jnp.int32) == label_length
@@ -123,7 +91,7 @@ def _occupancy(lattice: Lattice, shares: _Pair, ending: _Pair) -> Array:
 
 
 def _exactly_summable(probabilities: Array) -> Array:
-    """Round to multiples of epsilon, whose sums below 2 are exact.
+    """Rounds to multiples of epsilon, whose sums below 2 are exact.
 
     A GPU adds the occupancies of equal labels in any order. Exact sums don't depend on it.
     """

@@ -1,0 +1,77 @@
+"""Levenshtein distance, for error rates."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jrnn import _checks
+from jrnn.ctc._arguments import Integers, all_valid, check_lengths, check_sequences
+from jrnn.ctc._frames import real_steps
+from jrnn.ctc._rows import map_rows
+
+
+def edit_distance(
+    a: Integers,
+    b: Integers,
+    *,
+    a_lengths: Integers | None = None,
+    b_lengths: Integers | None = None,
+) -> Array:
+    """The fewest insertions, deletions and substitutions that turn each row of `a` into `b`'s.
+
+    Args:
+        a: Integers `[B, M]`, with any number of batch axes.
+        b: Integers `[B, N]`.
+        a_lengths: The number of real entries in each row of `a`, `[B]`. None means M, so padding
+            such as a decoder's -1 counts unless lengths are given.
+        b_lengths: The same for `b`.
+
+    Returns:
+        The distances, int32 `[B]`. A row with a bad traced length gives -1.
+
+    Example:
+        >>> jrnn.edit_distance([[1, 2, 3], [4, 5, 0]], [[1, 3], [4, 5]], a_lengths=[3, 2]).tolist()
+        [1, 0]
+    """
+    a = check_sequences("a", a)
+    b = check_sequences("b", b, a.shape[:-1], like="a")
+    a_lengths, a_valid = check_lengths("a_lengths", a_lengths, a.shape, of="a")
+    b_lengths, b_valid = check_lengths("b_lengths", b_lengths, b.shape, of="b")
+    distances = _distances(*_comparable(a, b), a_lengths, b_lengths)
+    return _checks.spoil_rows(distances, all_valid(a_valid, b_valid))
+
+
+def _comparable(a: _checks.AnyArray, b: _checks.AnyArray) -> tuple[Array, Array]:
+    """Both in JAX's widest integer type, with different entries still different."""
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        # Renumbered, since JAX would keep only the low 32 bits of entries such as hashed words.
+        both = np.concatenate([a.astype(np.int64), b.astype(np.int64)], axis=-1)
+        numbers = np.unique(both, return_inverse=True)[1].reshape(both.shape)
+        a, b = np.split(numbers, [a.shape[-1]], axis=-1)
+    return jnp.asarray(a).astype(int), jnp.asarray(b).astype(int)
+
+
+@jax.jit
+def _distances(a: Array, b: Array, a_lengths: Array, b_lengths: Array) -> Array:
+    if a.shape[-1] > b.shape[-1]:  # the loop runs over a
+        a, b, a_lengths, b_lengths = b, a, b_lengths, a_lengths
+    return map_rows(_distance, a, b, a_lengths, b_lengths, batch_rank=a.ndim - 1)
+
+
+def _distance(a: Array, b: Array, a_length: Array, b_length: Array) -> Array:
+    """Fills the usual table a row at a time, holding `distance(a[:i], b[:j]) - j`.
+
+    Less j, an insertion is free, so a whole row's insertions are one running minimum.
+    """
+
+    def step(row: Array, entry: tuple[Array, Array]) -> tuple[Array, None]:
+        symbol, real = entry
+        substituted = jnp.where(symbol == b, row[:-1] - 1, row[:-1])
+        best = jnp.concatenate([row[:1] + 1, jnp.minimum(row[1:] + 1, substituted)])
+        return jnp.where(real, lax.cummin(best), row), None
+
+    real = real_steps(len(a), a_length)
+    # Made from the inputs, so that the carry varies over the same devices as the steps.
+    first = jnp.zeros_like(a.sum() + b.sum() + a_length.astype(int), jnp.int32, len(b) + 1)
+    return lax.scan(step, first, (a, real))[0][b_length] + b_length
