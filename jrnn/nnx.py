@@ -1,0 +1,252 @@
+"""Flax NNX modules over jrnn's layers."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.nn.initializers import Initializer
+from jax.typing import ArrayLike, DTypeLike
+
+import jrnn
+from jrnn import _checks, _modules
+from jrnn.cells._layer import Layer, Params, State, build, checked_layer
+
+__all__ = ["GRU", "LSTM", "RNN", "Cell"]
+
+
+class RNN(nnx.Module):
+    """Runs any jrnn layer over sequences, and owns its parameters.
+
+    Args:
+        layer: A cell, a `Bidirectional` or a `Stack`.
+        in_features: D, the size of the inputs' last axis.
+        dtype: The type of matmuls and outputs. None promotes the inputs with the parameters.
+        param_dtype: The type of the parameters.
+        time_major: Whether T is the first axis of inputs, outputs, `mask` and `resets`.
+        checkpoint_every: Keep one state in this many for the backward pass.
+        implementation: None, `"scan"` or `"pallas"`.
+        deterministic: Whether dropout is off. `.train()`, `.eval()` and `nnx.view` set it.
+        rngs: Gives the `params` stream, and the `dropout` stream if the layer has dropout.
+
+    Attributes:
+        layer: The layer, for `layer.initial_state` and `layer.output_size`.
+        params: The tree that `layer.init` returns, with an `nnx.Param` for each array.
+
+    Example:
+        >>> import jax.numpy as jnp, jrnn
+        >>> from flax import nnx
+        >>> rnn = jrnn.nnx.RNN(jrnn.ElmanCell(8), 3, rngs=nnx.Rngs(0))
+        >>> state, ys = rnn(jnp.ones((2, 5, 3)), lengths=[5, 2])
+        >>> state.shape, ys.shape
+        ((2, 8), (2, 5, 8))
+    """
+
+    def __init__(
+        self,
+        layer: Layer,
+        in_features: int,
+        *,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        time_major: bool = False,
+        checkpoint_every: int | None = None,
+        implementation: str | None = None,
+        deterministic: bool = False,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.layer = checked_layer("layer", layer)
+        self.in_features = in_features
+        self.dtype = dtype
+        self.param_dtype = param_dtype
+        self.time_major = time_major
+        self.checkpoint_every = checkpoint_every
+        self.implementation = implementation
+        self.deterministic = deterministic
+        self.params = _init(layer, in_features, param_dtype, rngs)
+        self.rngs = nnx.data(rngs.dropout.fork() if _modules.has_dropout(layer) else None)
+
+    def __call__(
+        self,
+        xs: ArrayLike,
+        state: State | None = None,
+        *,
+        lengths: Any = None,
+        mask: ArrayLike | None = None,
+        resets: ArrayLike | None = None,
+        reverse: bool = False,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | None = None,
+    ) -> tuple[State, jax.Array]:
+        """Runs the layer, as `jrnn.run` does.
+
+        Args:
+            xs: Inputs `[B, T, D]`.
+            state: The state before the first step. None means `layer.initial_state`.
+            lengths: The number of real steps in each row, `[B]`.
+            mask: True at real steps, `[B, T]`.
+            resets: True where a new episode starts, `[B, T]`.
+            reverse: Whether to read the real steps last to first.
+            deterministic: Overrides the module's own setting for this call.
+            rngs: Gives the `dropout` stream for this call, in place of the module's own.
+
+        Returns:
+            The final state, and the outputs `[B, T, layer.output_size]`.
+        """
+        if deterministic is None:
+            deterministic = self.deterministic
+        dropout_key = None
+        if self.rngs is not None and not deterministic:
+            dropout_key = self.rngs() if rngs is None else rngs.dropout()
+        return jrnn.run(
+            self.layer,
+            _arrays(self.params),
+            xs,
+            state,
+            lengths=lengths,
+            mask=mask,
+            resets=resets,
+            reverse=reverse,
+            dropout_key=dropout_key,
+            **_modules.run_options(self),
+        )
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """The hook that `nnx.view` calls.
+
+        Args:
+            deterministic: If True, dropout is off.
+        """
+        if deterministic is not None:
+            self.deterministic = deterministic
+
+
+class _Stacked(RNN):
+    _cell_type: ClassVar[type[jrnn.GatedCell]]
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_size: int,
+        *,
+        num_layers: int = 1,
+        bidirectional: bool = False,
+        dropout: float = 0.0,
+        rngs: nnx.Rngs,
+        **options: Any,
+    ) -> None:
+        layer = _modules.stack_of(self._cell_type(hidden_size), num_layers, bidirectional, dropout)
+        super().__init__(layer, in_features, rngs=rngs, **options)
+
+
+class LSTM(_Stacked):
+    """An `RNN` over a `Stack` of `LSTMCell`s. Its state is a tuple with one entry a layer.
+
+    Args:
+        in_features: D, the size of the inputs' last axis.
+        hidden_size: H, the number of units in each layer and direction.
+        num_layers: How many layers to stack.
+        bidirectional: Whether each layer also reads backwards, for outputs `[B, T, 2 * H]`.
+        dropout: The rate of dropout between layers.
+        rngs: Gives the `params` and `dropout` streams.
+        **options: The other keyword arguments of `RNN`, such as `dtype`.
+
+    Example:
+        >>> import jax.numpy as jnp, jrnn
+        >>> from flax import nnx
+        >>> lstm = jrnn.nnx.LSTM(3, 8, bidirectional=True, rngs=nnx.Rngs(0))
+        >>> [(forward, backward)], ys = lstm(jnp.ones((2, 5, 3)))
+        >>> forward.h.shape, ys.shape
+        ((2, 8), (2, 5, 16))
+    """
+
+    _cell_type = jrnn.LSTMCell
+
+
+class GRU(_Stacked):
+    """An `RNN` over a `Stack` of `GRUCell`s. It takes the same arguments as `LSTM`.
+
+    Example:
+        >>> import jax.numpy as jnp, jrnn
+        >>> from flax import nnx
+        >>> gru = jrnn.nnx.GRU(3, 8, rngs=nnx.Rngs(0))
+        >>> [h], ys = gru(jnp.ones((2, 5, 3)))
+        >>> h.shape, ys.shape
+        ((2, 8), (2, 5, 8))
+    """
+
+    _cell_type = jrnn.GRUCell
+
+
+class Cell(nnx.RNNCellBase):
+    """A jrnn cell for use inside `nnx.RNN`. Flax then runs the loop, so no kernel is used.
+
+    Args:
+        cell: Any jrnn cell without recurrent dropout.
+        in_features: D, the size of the inputs' last axis.
+        dtype: The type of matmuls and outputs. None promotes the inputs with the parameters.
+        param_dtype: The type of the parameters.
+        rngs: Gives the `params` stream.
+
+    Example:
+        >>> import jax.numpy as jnp, jrnn
+        >>> from flax import nnx
+        >>> rnn = nnx.RNN(jrnn.nnx.Cell(jrnn.GRUCell(8), 3, rngs=nnx.Rngs(0)))
+        >>> rnn(jnp.ones((2, 5, 3))).shape
+        (2, 5, 8)
+    """
+
+    def __init__(
+        self,
+        cell: jrnn.Cell,
+        in_features: int,
+        *,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs,
+    ) -> None:
+        _modules.check_single_step(cell)
+        self.cell = cell
+        self.in_features = in_features
+        self.dtype = dtype
+        self.param_dtype = param_dtype
+        self.params = _init(cell, in_features, param_dtype, rngs)
+
+    def __call__(self, carry: State, inputs: jax.Array) -> tuple[State, jax.Array]:
+        """Takes one step on inputs `[B, D]`, and returns the new state and the output."""
+        return _modules.step(self, _arrays(self.params), carry, inputs)
+
+    def initialize_carry(
+        self,
+        input_shape: tuple[int, ...],
+        rngs: nnx.Rngs | nnx.RngStream | None = None,
+        carry_init: Initializer | None = None,
+    ) -> State:
+        """Returns the state for inputs `[B, D]`: the cell's own, or one drawn by `carry_init`."""
+        carry = _modules.initial_carry(self.cell, input_shape, self.param_dtype)
+        if carry_init is None:
+            return carry
+        if rngs is None:
+            raise ValueError("carry_init needs random keys, but rngs is None. Pass nnx.Rngs(0).")
+        stream = rngs.carry if isinstance(rngs, nnx.Rngs) else rngs
+        return jax.tree.map(lambda leaf: carry_init(stream(), leaf.shape, leaf.dtype), carry)
+
+    @property
+    def num_feature_axes(self) -> int:
+        """Always 1: the last axis of the inputs holds the features."""
+        return 1
+
+
+def _init(layer: Layer, in_features: int, dtype: DTypeLike, rngs: nnx.Rngs) -> Any:
+    if not isinstance(rngs, nnx.Rngs):
+        raise TypeError(f"rngs must be an nnx.Rngs, but is {rngs!r}. Pass rngs=nnx.Rngs(0).")
+    in_features = _checks.size("in_features", in_features)
+    dtype = _checks.float_type("param_dtype", dtype)
+    params = build(layer.init, rngs.params(), in_features, dtype=dtype)
+    return nnx.data(jax.tree.map(nnx.Param, params))
+
+
+def _arrays(params: Any) -> Params:
+    return jax.tree.map(
+        lambda param: param[...], params, is_leaf=lambda node: isinstance(node, nnx.Variable)
+    )
