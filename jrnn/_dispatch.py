@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 import pallas_kernels
+from jrnn import _checks
 from jrnn._errors import FallbackWarning, UnsupportedError
 
 Implementation = Literal["scan", "pallas"]
@@ -123,11 +124,15 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Decisions:
             "Pass the function and then its arguments: explain(fn, *args)."
         )
     # fn is flattened too, so that a module which updates itself works on a copy.
+    if inspect.ismethod(fn):
+        args, fn = (fn.__self__, *args), fn.__func__
     leaves, tree = jax.tree.flatten((fn, args, kwargs))
     arrays = {index: leaf for index, leaf in enumerate(leaves) if _is_array(leaf)}
 
     def call(arrays: dict[int, Any]) -> None:
-        fn, args, kwargs = tree.unflatten(arrays.get(*item) for item in enumerate(leaves))
+        fn, args, kwargs = jax.tree.unflatten(
+            tree, [arrays.get(*each) for each in enumerate(leaves)]
+        )
         fn(*args, **kwargs)
 
     report = _Report()
@@ -150,11 +155,7 @@ def _decide(
     reason: Callable[[], str | None],
     expects_kernel: bool,
 ) -> Decision:
-    if requested not in (None, "scan", "pallas"):
-        raise ValueError(
-            f'implementation must be None, "scan" or "pallas", but got {requested!r}. '
-            "Leave it out to take the fastest."
-        )
+    _checks.option("implementation", requested, (None, "scan", "pallas"))
     if requested == "scan":
         return Decision(operation, layer, shape, "scan", 'implementation="scan" was given')
     first, second = (_platform_reason, reason) if expects_kernel else (reason, _platform_reason)
@@ -197,16 +198,7 @@ def _on_gpu() -> bool:
 
 
 def _subject(operation: str, layer: Any) -> str:
-    if layer is None:
-        return operation
-    if not dataclasses.is_dataclass(layer):
-        return f"{operation} of {layer!r}"
-    options = ", ".join(
-        f"{field.name}={getattr(value, '__name__', None) or repr(value)}"
-        for field in dataclasses.fields(layer)
-        if field.repr and (value := getattr(layer, field.name)) != field.default
-    )
-    return f"{operation} of {type(layer).__name__}({options})"
+    return operation if layer is None else f"{operation} of {layer!r}"
 
 
 def _warn_once(message: str) -> None:

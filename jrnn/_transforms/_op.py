@@ -64,19 +64,23 @@ class FlatOp:
 
     @property
     def outputs(self) -> list[jax.ShapeDtypeStruct]:
-        return jax.tree.leaves(self.output_tree)
+        return jax.tree.leaves(self._output_tree)
 
     @property
     def residuals(self) -> list[jax.ShapeDtypeStruct]:
         return jax.tree.leaves(self._residual_tree)
 
     @functools.cached_property
-    def output_tree(self) -> Any:
+    def _output_tree(self) -> Any:
         return jax.eval_shape(functools.partial(self._run, "reference"), self.inputs)
 
     @functools.cached_property
     def _residual_tree(self) -> Any:
         return jax.eval_shape(functools.partial(self._run, "forward"), self.inputs)[1]
+
+    def as_output(self, leaves: Sequence[Any]) -> Any:
+        """The leaves, in the pytree that the op returns."""
+        return jax.tree.unflatten(jax.tree.structure(self._output_tree), leaves)
 
     def run(self, method: str, inputs: Sequence[jax.Array]) -> list[jax.Array]:
         """The leaves of what `reference`, `value` or `forward` returns."""
@@ -89,8 +93,8 @@ class FlatOp:
         gradients = self._run(
             "backward",
             inputs,
-            jax.tree.structure(self._residual_tree).unflatten(residuals),
-            jax.tree.structure(self.output_tree).unflatten(d_outputs),
+            jax.tree.unflatten(jax.tree.structure(self._residual_tree), residuals),
+            self.as_output(d_outputs),
         )
 
         def complete(gradient: jax.Array | None, primal: Any) -> Any:
@@ -107,9 +111,9 @@ class FlatOp:
     def settings(self) -> Iterator[None]:
         """Restores the caller's settings."""
         simulation = pallas_kernels.simulate() if self.simulated else contextlib.nullcontext()
-        with simulation, jax.default_matmul_precision(self.matmul_precision):
-            with jax.enable_x64(self.x64):
-                yield
+        precision = jax.default_matmul_precision(self.matmul_precision)
+        with simulation, precision, jax.enable_x64(self.x64):
+            yield
 
     def _run(self, method: str, inputs: Sequence[Any], *rest: Any) -> Any:
         with self.settings():

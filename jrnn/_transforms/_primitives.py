@@ -43,8 +43,7 @@ _PRIMITIVES: dict[type[Call], Primitive] = {
 def apply_kernel(op: KernelOp, shared: Any, rows: Any) -> Any:
     """`op.reference(shared, rows)`, with its value and its gradient computed by `op`'s kernels."""
     flat = FlatOp.of(op, shared, rows)
-    outputs = _bind(Forward(op=flat), jax.tree.leaves((shared, rows)))
-    return jax.tree.structure(flat.output_tree).unflatten(outputs)
+    return flat.as_output(_bind(Forward(op=flat), jax.tree.leaves((shared, rows))))
 
 
 def _placement(call: Call, operands: Arrays) -> Placement:
