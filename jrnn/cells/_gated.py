@@ -20,7 +20,7 @@ Weights = dict[str, jax.Array]
 Gates = tuple[jax.Array, ...]
 Initializer = Callable[..., jax.Array]
 
-_MATMUL_PARAMS = ("input_kernel", "recurrent_kernel", "bias")
+MATMUL_PARAMS = ("input_kernel", "recurrent_kernel", "bias")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -162,7 +162,7 @@ class GatedCell(Cell):
         unit_params = {
             name: per_unit(value, inputs[0]) if value.shape == (self.hidden_size,) else value
             for name, value in params.items()
-            if name not in _MATMUL_PARAMS
+            if name not in MATMUL_PARAMS
         }
         return unit_params, state, inputs, hiddens
 
@@ -171,7 +171,7 @@ class GatedCell(Cell):
         if not isinstance(unit_params, dict):
             raise TypeError(f"{method} must return a dict, not {_checks.describe(unit_params)}.")
         for name, value in unit_params.items():
-            if name in _MATMUL_PARAMS:
+            if name in MATMUL_PARAMS:
                 raise ValueError(f"{method} returned {name!r}, a name that is taken. Rename it.")
             label = f"{method}[{name!r}]"
             because = f"the cell has {self.hidden_size} units"
@@ -189,7 +189,7 @@ def kernel_obstacle(cell: Cell, params: Weights) -> str | None:
     if option := cell._mixing_option():
         return f"{option} mixes units"
     for key, value in params.items():
-        if key not in _MATMUL_PARAMS and value.shape != (cell.hidden_size,):
+        if key not in MATMUL_PARAMS and value.shape != (cell.hidden_size,):
             return f"params[{key!r}] doesn't have one value a unit"
     return None
 

@@ -29,6 +29,11 @@ from pallas_kernels.simt.ptx import inline, ptx
 _WORD, _FLOAT = jnp.int32, jnp.float32
 _VECTOR = {1: "b32", 2: "v2.b32", 4: "v4.b32"}
 _TYPE = {"float32": "tf32", "bfloat16": "bf16", "float16": "f16"}
+_COUNTED = "mbarrier::complete_tx::bytes"
+_MAP_TO_PEER = (
+    ".reg .b32 data, count; mapa.shared::cluster.u32 data, $target, $peer; "
+    "mapa.shared::cluster.u32 count, $barrier, $peer;"
+)
 _APPROXIMATE = {
     "tanh": "tanh.approx.f32",
     "exp2": "ex2.approx.ftz.f32",
@@ -119,8 +124,14 @@ class Hardware(Machine):
 
         return lax.fori_loop(np.int32(0), steps, step, carry)
 
-    def when(self, condition: Condition, body: Callable[[], Carry], otherwise: Carry) -> Carry:
-        return body() if condition is True else lax.cond(condition, body, lambda: otherwise)
+    def when(
+        self, condition: Condition, body: Callable[[], Carry], otherwise: Carry | None = None
+    ) -> Carry:
+        if condition is True:
+            return body()
+        if otherwise is None:
+            otherwise = jax.tree.map(lambda x: jnp.zeros((), x.dtype), jax.eval_shape(body))
+        return lax.cond(condition, body, lambda: otherwise)
 
     def load(self, source: Global | Shared, words: int = 1, where: Condition = True) -> list[Value]:
         zeros = "" if where is True else "".join(f"mov.b32 $out{i}, 0; " for i in range(words))
@@ -175,20 +186,29 @@ class Hardware(Machine):
         self, peer: Index, target: Shared, words: Sequence[Value], barrier: Shared, where: Condition
     ) -> None:
         text = (
-            ".reg .b32 data, count; "
-            "mapa.shared::cluster.u32 data, $target, $peer; "
-            "mapa.shared::cluster.u32 count, $barrier, $peer; "
-            f"$guard st.async.shared::cluster.mbarrier::complete_tx::bytes.{_VECTOR[len(words)]} "
+            f"{_MAP_TO_PEER} $guard st.async.shared::cluster.{_COUNTED}.{_VECTOR[len(words)]} "
             f"[data + {4 * target.offset}], $words, [count + {4 * barrier.offset}];"
         )
         self._access(text, where=where, peer=peer, target=target, words=words, barrier=barrier)
+
+    def release_to_bulk(self) -> None:
+        ptx("fence.proxy.async.shared::cta;")
+
+    def send_bulk(
+        self, peer: Index, target: Shared, source: Shared, words: int, barrier: Shared, where: Value
+    ) -> None:
+        text = (
+            f"{_MAP_TO_PEER} $guard cp.async.bulk.shared::cluster.shared::cta.{_COUNTED} "
+            f"[data + {4 * target.offset}], [$source], {4 * words}, [count + {4 * barrier.offset}];"
+        )
+        self._access(text, where=where, peer=peer, target=target, source=source, barrier=barrier)
 
     def fetch(
         self, target: Shared, source: Global, words: int, barrier: Shared, where: Condition
     ) -> None:
         text = (
             "$guard fence.proxy.async.global; "
-            "$guard cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+            f"$guard cp.async.bulk.shared::cluster.global.{_COUNTED} "
             f"[$target], [$source], {4 * words}, [$barrier];"
         )
         self._access(text, where=where, target=target, source=source, barrier=barrier)

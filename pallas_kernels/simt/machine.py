@@ -68,7 +68,9 @@ class Shared:
     index: Index = 0
     offset: int = 0
 
-    def __add__(self, words: Index) -> "Shared":
+    def __add__(self, words: "Index | Shared") -> "Shared":
+        if isinstance(words, Shared):
+            return Shared(self.index + words.index, self.offset + words.offset)
         if isinstance(words, int):
             return Shared(self.index, self.offset + words)
         return Shared(self.index + words, self.offset)
@@ -104,8 +106,10 @@ class Machine(abc.ABC):
         """Runs `carry = body(step, carry)` `steps` times; a warp's threads agree on `steps`."""
 
     @abc.abstractmethod
-    def when(self, condition: Condition, body: Callable[[], Carry], otherwise: Carry) -> Carry:
-        """`body()` if `condition`, on which a warp's threads agree, else `otherwise`."""
+    def when(
+        self, condition: Condition, body: Callable[[], Carry], otherwise: Carry | None = None
+    ) -> Carry:
+        """`body()` if `condition`, on which a warp's threads agree, else `otherwise` or zeros."""
 
     # Memory
 
@@ -164,6 +168,16 @@ class Machine(abc.ABC):
         self, peer: Index, target: Shared, words: Sequence[Value], barrier: Shared, where: Condition
     ) -> None:
         """Writes to the shared memory of block `peer` of the cluster, counted by its barrier."""
+
+    @abc.abstractmethod
+    def release_to_bulk(self) -> None:
+        """Lets a bulk copy after the next `sync_block` read this thread's shared-memory writes."""
+
+    @abc.abstractmethod
+    def send_bulk(
+        self, peer: Index, target: Shared, source: Shared, words: int, barrier: Shared, where: Value
+    ) -> None:
+        """`send` for a multiple of four words of shared memory, as one bulk copy."""
 
     @abc.abstractmethod
     def fetch(

@@ -125,7 +125,9 @@ class Simulator(Machine):
         self.memory, self.fault, carry = lax.fori_loop(0, most, step, state)
         return carry
 
-    def when(self, condition: Condition, body: Callable[[], Carry], otherwise: Carry) -> Carry:
+    def when(
+        self, condition: Condition, body: Callable[[], Carry], otherwise: Carry | None = None
+    ) -> Carry:
         if condition is True:
             return body()
         outer, warps = self.running, self._each(condition).reshape(-1, WARP)
@@ -133,6 +135,8 @@ class Simulator(Machine):
         self.running = outer & condition
         result = body()
         self.running = outer
+        if otherwise is None:
+            otherwise = jax.tree.map(jnp.zeros_like, result)
         return jax.tree.map(lambda new, old: jnp.where(condition, new, old), result, otherwise)
 
     def load(self, source: Global | Shared, words: int = 1, where: Condition = True) -> list[Value]:
@@ -182,6 +186,19 @@ class Simulator(Machine):
         block = self.block - self.block % self.grid.cluster + peer
         self._write(target, self._matrix(words), where, block)
         self._add(barrier, -len(words), where, block)
+
+    def release_to_bulk(self) -> None:
+        """Writes are visible at once."""
+
+    def send_bulk(
+        self, peer: Index, target: Shared, source: Shared, words: int, barrier: Shared, where: Value
+    ) -> None:
+        def copy(part: Value, _: None) -> None:
+            self.send(
+                peer, target + 4 * part, self.load(source + 4 * part, 4, where), barrier, where
+            )
+
+        self.loop(words // 4, copy, None)
 
     def fetch(
         self, target: Shared, source: Global, words: int, barrier: Shared, where: Condition

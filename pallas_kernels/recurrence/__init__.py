@@ -1,0 +1,7 @@
+"""A recurrent layer on persistent kernels, for any elementwise gate function."""
+
+from pallas_kernels.recurrence.expression import NotElementwiseError
+from pallas_kernels.recurrence.gates import Gates, Operands
+from pallas_kernels.recurrence.layer import Layer, Start, Weights
+
+__all__ = ["Gates", "Layer", "NotElementwiseError", "Operands", "Start", "Weights"]

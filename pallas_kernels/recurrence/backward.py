@@ -1,0 +1,135 @@
+"""The backward kernel: the forward kernel's steps, last to first, in one launch.
+
+A thread keeps its units' state cotangent in registers, and sums the gradients of their biases and
+unit parameters. Threads meet only in the recurrent product. One idle step at the end takes in the
+last product, which belongs to the initial state.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.recurrence.arrays import Controls, Saved
+from pallas_kernels.recurrence.forward import saved_state
+from pallas_kernels.recurrence.gates import Gates, Operands
+from pallas_kernels.recurrence.mailboxes import GridScratch, grid_scratch
+from pallas_kernels.recurrence.plan import Plan
+from pallas_kernels.recurrence.product import arrange_weights
+from pallas_kernels.recurrence.seats import RESET_AFTER, Pair, Seat
+from pallas_kernels.recurrence.sweep import Sweep, add, by_plane, by_unit, multiply, select
+from pallas_kernels.simt import Machine, Value, launch, split_index
+
+
+class Cotangents(NamedTuple):
+    """The backward kernel's results.
+
+    Attributes:
+        from_input, from_hidden: Each step's, as `[B, T, ...]`; one array if no gate is separate.
+        state: The initial state's.
+        unit_totals: The gradients of each gate's bias and then each unit parameter, as planes.
+    """
+
+    from_input: jax.Array
+    from_hidden: jax.Array
+    state: list[jax.Array]
+    unit_totals: jax.Array
+
+
+def backward_sources(gates: Gates, controls: Controls, saved: Saved, d_ys: Any) -> list[Any]:
+    """What the kernel reads at each step."""
+    h_is_hidden = 0 in gates.needed_state and 0 not in saved_state(gates, controls)
+    state = [saved.hidden] * h_is_hidden + list(saved.state)
+    return [d_ys, saved.from_input, *state] + [saved.from_hidden] * bool(gates.separate)
+
+
+def sweep_backward(
+    gates: Gates,
+    plan: Plan,
+    reverse: Sequence[bool],
+    saved: Saved,
+    recurrent_kernel: jax.Array,
+    unit_params: Sequence[jax.Array],
+    controls: Controls,
+    d_final: Sequence[jax.Array],
+    d_ys: jax.Array,
+) -> Cotangents:
+    """Pulls the cotangents of `sweep_forward`'s results back, reusing `saved.from_input`."""
+    steps, columns = d_ys.shape[1:]
+    totalled = gates.count + gates.unit_params
+    resets = controls.reset_state is not None
+
+    def kernel(gpu: Machine, inputs: Any, outputs: Any, updated: Any) -> None:
+        saved, weights, unit_params, controls, d_final, d_ys = inputs
+        d_from_hidden, d_initial, unit_totals, parcels = outputs
+        from_input, counters = updated
+        sources = backward_sources(gates, controls, saved._replace(from_input=from_input), d_ys)
+        scratch, descending = GridScratch(parcels, counters), [not flag for flag in reverse]
+        sweep = Sweep(gpu, plan, weights, scratch, sources, controls.flags, descending)
+        seats, zero = sweep.seats, jnp.float32(0)
+        params = by_unit([seats[0].load(param, 0) for param in unit_params])
+        keep = [seat.load_planes(controls.keep, seat.batch_row) for seat in seats]
+
+        def prepare(step: Value, seat: Seat, flags: Value, inputs: list[list[Pair]]) -> Any:
+            [d_output], from_input, *rest = inputs
+            from_hidden = rest.pop() if gates.separate else []
+            known = dict(zip(gates.needed_state, rest, strict=True))
+            state = [known.get(part, [[zero, zero]])[0] for part in range(gates.states)]
+            units = zip(params, *map(by_unit, (state, from_input, from_hidden)), strict=True)
+            slopes = [gates.linearize(gpu, Operands._make(operands)) for operands in units]
+            return jnp.where(step < steps, flags, 0), d_output, slopes
+
+        def advance(index: int, d_state: list[Pair], prepared: Any, product: list[Pair]) -> Any:
+            flags, d_output, slopes = prepared
+            d_state = [add(d_state[0], multiply(product[0], keep[index])), *d_state[1:]]
+            real, units = seats[index].real_units(flags), []
+            for unit, d_after in enumerate(by_unit(d_state)):
+                if resets:
+                    d_after = select(flags & RESET_AFTER == 0, d_after, [zero] * gates.states)
+                d_new = [d_after[0] + d_output[unit], *d_after[1:]]
+                pulled = gates.pull_back(gpu, slopes[unit], d_new)
+                skipped = jax.tree.map(lambda _: zero, pulled)._replace(state=d_after)
+                units.append(map(select, [real[unit]] * 4, pulled, skipped))
+            d = Operands._make(map(by_plane, zip(*units, strict=True)))
+            separate = dict(zip(gates.separate, d.from_hidden, strict=True))
+            d_product = [separate.get(gate, pair) for gate, pair in enumerate(d.from_input)]
+            return d.state, d_product, (d, d_product)
+
+        def record(step: Value, seat: Seat, values: Any, totals: list[Pair]) -> list[Pair]:
+            (d, d_product), row = values, sweep.stream.row(seat, step)
+            seat.store_planes(from_input, row, d.from_input, step < steps)
+            if gates.separate:
+                seat.store_planes(d_from_hidden, row, d_product, step < steps)
+            return list(map(add, totals, [*d.from_input, *d.unit_params]))
+
+        d_states = [[seat.load(part, seat.batch_row) for part in d_final] for seat in seats]
+        first = [[[zero, zero]] * gates.count] * plan.passes
+        d_states, totals = sweep.run(
+            steps + 1, d_states, first, prepare, advance, record, [[zero, zero]] * totalled
+        )
+        for seat, d_state in zip(seats, d_states, strict=True):
+            for buffer, part in zip(d_initial, d_state, strict=True):
+                seat.store_planes(buffer, seat.batch_row, [part])
+        team, _ = split_index(sweep.position.team, plan.work.directions)
+        seats[0].store_planes(unit_totals, team * plan.pass_rows + seats[0].row, totals)
+
+    # A seat beyond the batch writes no totals, and those seats come last.
+    whole_teams, last_rows = divmod(plan.work.batch, plan.rows)
+    total_rows = whole_teams * plan.pass_rows + min(last_rows, plan.pass_rows)
+    scratch, weights = grid_scratch(plan), arrange_weights(recurrent_kernel, plan)
+    read = saved._replace(from_input=None)
+    (d_from_hidden, d_initial, totals, _), (d_from_input, _) = launch(
+        kernel,
+        plan.grid("recurrence_backward"),
+        inputs=(read, weights, unit_params, controls._replace(reset_state=None), d_final, d_ys),
+        outputs=(
+            jax.ShapeDtypeStruct(saved.from_input.shape, d_ys.dtype) if gates.separate else None,
+            [jax.ShapeDtypeStruct(part.shape, jnp.float32) for part in d_final],
+            jax.ShapeDtypeStruct((total_rows, totalled * columns), jnp.float32),
+            scratch.parcels,
+        ),
+        updated=(saved.from_input, scratch.counters),
+    )
+    d_from_hidden = d_from_hidden if gates.separate else d_from_input
+    return Cotangents(d_from_input, d_from_hidden, d_initial, totals.sum(axis=0))

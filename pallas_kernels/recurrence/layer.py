@@ -1,0 +1,222 @@
+"""A whole layer: the kernels, and the large matrix products on either side of them.
+
+The input projection and the gradients of the inputs and weights don't depend on the order of time,
+so each is one XLA product over all the steps and directions.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.recurrence.arrays import Controls, Saved
+from pallas_kernels.recurrence.backward import sweep_backward
+from pallas_kernels.recurrence.forward import sweep_forward
+from pallas_kernels.recurrence.gates import Gates
+from pallas_kernels.recurrence.plan import Work
+from pallas_kernels.recurrence.planner import choose_plan, fits
+from pallas_kernels.recurrence.seats import REAL, RESET_AFTER, pair_width
+
+MAX_HIDDEN = 1024
+
+
+class Weights(NamedTuple):
+    """One direction's parameters: `[D, G·H]`, `[H, G·H]`, `[G·H]` or None, and each `[H]`."""
+
+    input_kernel: jax.Array
+    recurrent_kernel: jax.Array
+    bias: jax.Array | None
+    unit_params: Sequence[jax.Array]
+
+
+class Start(NamedTuple):
+    """One direction's inputs for each row.
+
+    Attributes:
+        state: `[B, H]` float32 for each part of the state, h first.
+        resets: `[B, T]` or None: True replaces the state just before that step is taken.
+        reset_state: What replaces it, if there are resets.
+        keep: `[B, H]` or None: recurrent dropout's factor.
+    """
+
+    state: Sequence[jax.Array]
+    resets: jax.Array | None = None
+    reset_state: Sequence[jax.Array] | None = None
+    keep: jax.Array | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """One or two directions of a cell, over the same inputs.
+
+    Attributes:
+        gates: The cell's equations.
+        reverse: For each direction, whether time runs backward.
+        dtype: The type of the products' operands and of the outputs.
+    """
+
+    gates: Gates
+    reverse: tuple[bool, ...]
+    dtype: np.dtype
+
+    def unsupported_reason(self) -> str | None:
+        """Why the kernels can't run this layer, whatever the batch, or None if they can."""
+        gates = self.gates
+        if self.dtype.name not in ("float32", "bfloat16", "float16"):
+            return f"the kernel takes float32, bfloat16 and float16, not {self.dtype}"
+        if gates.hidden > MAX_HIDDEN:
+            return f"hidden size {gates.hidden} is over the kernel's limit of {MAX_HIDDEN}"
+        if not all(fits(self._work(1, backward, flags=True)) for backward in (False, True)):
+            return f"{gates.count} gates of {gates.hidden} units in {self.dtype} don't fit on chip"
+        return None
+
+    def forward(
+        self,
+        weights: Sequence[Weights],
+        xs: jax.Array,
+        mask: jax.Array | None,
+        starts: Sequence[Start],
+        *,
+        save: bool,
+    ) -> tuple[list[list[jax.Array]], jax.Array, Saved | None]:
+        """Each direction's final state, the outputs `[B, T, directions·H]`, and what was saved."""
+        controls = self._controls(mask, starts)
+        states = [
+            start.state if start.resets is None else _where(first, start.reset_state, start.state)
+            for start, first in zip(starts, self._first_resets(starts), strict=True)
+        ]
+        input_kernel, recurrent_kernel, bias, unit_params = self._join_weights(weights)
+        final, ys, saved = sweep_forward(
+            self.gates,
+            choose_plan(self._work(len(xs), False, flags=controls.flags is not None)),
+            self.reverse,
+            jnp.einsum("btd,dg->btg", xs.astype(self.dtype), input_kernel),
+            recurrent_kernel,
+            bias,
+            unit_params,
+            self._join(states),
+            controls,
+            save=save,
+        )
+        return self._split(final), self._trim(ys), saved
+
+    def backward(
+        self,
+        weights: Sequence[Weights],
+        xs: jax.Array,
+        mask: jax.Array | None,
+        starts: Sequence[Start],
+        saved: Saved,
+        d_final: Sequence[Sequence[jax.Array]],
+        d_ys: jax.Array,
+    ) -> tuple[list[Weights], jax.Array, list[list[jax.Array]]]:
+        """The cotangents of each direction's weights, of `xs`, and of each direction's state."""
+        count, directions = self.gates.count, len(self.reverse)
+        controls = self._controls(mask, starts)
+        input_kernel, recurrent_kernel, _, unit_params = self._join_weights(weights)
+        d = sweep_backward(
+            self.gates,
+            choose_plan(self._work(len(xs), True, flags=controls.flags is not None)),
+            self.reverse,
+            saved,
+            recurrent_kernel,
+            unit_params,
+            controls,
+            self._join(d_final),
+            self._pad(d_ys),
+        )
+
+        def product(subscripts: str, left: jax.Array, right: jax.Array, like: Any) -> jax.Array:
+            result_type = self.dtype if like.dtype == self.dtype else jnp.float32
+            return jnp.einsum(subscripts, left, right, preferred_element_type=result_type)
+
+        def by_direction(array: jax.Array) -> jax.Array:
+            return array.reshape(*array.shape[:-1], directions, -1)
+
+        real_xs = (xs if mask is None else jnp.where(mask[..., None], xs, 0)).astype(self.dtype)
+        d_xs = product("btg,dg->btd", d.from_input, input_kernel, xs)
+        d_input = product("btd,btg->dg", real_xs, d.from_input, weights[0].input_kernel)
+        steps = by_direction(saved.hidden), by_direction(d.from_hidden)
+        d_recurrent = product("btrh,btrg->rhg", *steps, weights[0].recurrent_kernel)
+        d_recurrent = self._trim(d_recurrent[:, : self.gates.hidden])
+        d_weights = []
+        for index, (d_input_kernel, totals) in enumerate(self._split([d_input, d.unit_totals])):
+            totals = totals.reshape(-1, self.gates.hidden)
+            d_bias = None if weights[index].bias is None else totals[:count].ravel()
+            d_weights.append(Weights(d_input_kernel, d_recurrent[index], d_bias, [*totals[count:]]))
+        d_states = [
+            d_state if first is None else _where(first, [0] * len(d_state), d_state)
+            for d_state, first in zip(self._split(d.state), self._first_resets(starts), strict=True)
+        ]
+        return d_weights, d_xs, d_states
+
+    def _work(self, batch: int, backward: bool, *, flags: bool) -> Work:
+        gates, words = self.gates, self.dtype.itemsize // 2
+        streamed = words * gates.count + flags
+        if backward:
+            streamed += words * (1 + len(gates.separate)) + 2 * len(gates.needed_state)
+        sizes = batch, len(self.reverse), gates.hidden, gates.count
+        return Work(*sizes, self.dtype, backward, streamed)
+
+    def _first_resets(self, starts: Sequence[Start]) -> list[Any]:
+        """The kernels reset after a step, so a reset before the first is applied out here."""
+        return [
+            None if start.resets is None else start.resets[:, -1 if reverse else 0]
+            for start, reverse in zip(starts, self.reverse, strict=True)
+        ]
+
+    def _controls(self, mask: jax.Array | None, starts: Sequence[Start]) -> Controls:
+        def flags(start: Start, reverse: bool) -> jax.Array:
+            real = jnp.int32(REAL) if mask is None else REAL * mask.astype(jnp.int32)
+            if start.resets is None:
+                return real
+            later = start.resets[:, :-1] if reverse else start.resets[:, 1:]
+            later = jnp.pad(later, [(0, 0), (1, 0) if reverse else (0, 1)])
+            return real + RESET_AFTER * later.astype(jnp.int32)
+
+        steered = mask is not None or starts[0].resets is not None
+        return Controls(
+            jnp.stack(list(map(flags, starts, self.reverse)), axis=-1) if steered else None,
+            self._join([start.reset_state for start in starts]),
+            self._join([start.keep for start in starts]),
+        )
+
+    def _join_weights(self, weights: Sequence[Weights]) -> Weights:
+        def as_row(vector: jax.Array) -> jax.Array:
+            return vector[None].astype(jnp.float32 if vector.itemsize > 4 else vector.dtype)
+
+        input_kernel = self._join([each.input_kernel.astype(self.dtype) for each in weights])
+        recurrent = jnp.stack([each.recurrent_kernel.astype(self.dtype) for each in weights])
+        vectors = self._join([jax.tree.map(as_row, each[2:]) for each in weights])
+        recurrent = recurrent.reshape(*recurrent.shape[:2], self.gates.count, -1)
+        return Weights(input_kernel, recurrent, *vectors)
+
+    # Between `[..., planes·H]` for each direction and the kernels' `[..., directions·planes·width]`
+
+    def _join(self, directions: Sequence[Any]) -> Any:
+        return jax.tree.map(lambda *parts: self._pad(jnp.concatenate(parts, -1)), *directions)
+
+    def _split(self, arrays: Sequence[jax.Array]) -> list[list[jax.Array]]:
+        parts = [jnp.split(self._trim(array), len(self.reverse), axis=-1) for array in arrays]
+        return [list(direction) for direction in zip(*parts, strict=True)]
+
+    def _pad(self, array: jax.Array) -> jax.Array:
+        return _resize_planes(array, self.gates.hidden, pair_width(self.gates.hidden))
+
+    def _trim(self, array: jax.Array) -> jax.Array:
+        return _resize_planes(array, pair_width(self.gates.hidden), self.gates.hidden)
+
+
+def _resize_planes(array: jax.Array, old: int, new: int) -> jax.Array:
+    if old == new:
+        return array
+    planes = array.reshape(*array.shape[:-1], -1, old)
+    padding = [(0, 0, 0)] * (planes.ndim - 1) + [(0, new - old, 0)]
+    return jax.lax.pad(planes, jnp.zeros((), array.dtype), padding).reshape(*array.shape[:-1], -1)
+
+
+def _where(rows: jax.Array, chosen: Any, others: Sequence[jax.Array]) -> list[jax.Array]:
+    return [jnp.where(rows[:, None], a, b) for a, b in zip(chosen, others, strict=True)]

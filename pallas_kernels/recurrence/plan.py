@@ -1,0 +1,193 @@
+"""How one sweep over time is laid out on the GPU.
+
+A *team* of blocks owns a few rows of the batch, in one direction, for all of time. Each of its
+blocks owns some *tiles* of 16 units, and keeps the recurrent weights of their gates on chip. Each
+thread owns a pair of neighbouring units, in one row for each of its *passes*.
+"""
+
+import dataclasses
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from pallas_kernels.simt import WARP, Grid
+
+TILE = 16
+Schedule = Literal["thread", "block", "cluster", "bulk", "grid"]
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """The sizes of a sweep.
+
+    Attributes:
+        streamed_words: What a thread reads from global memory at each step of each pass.
+    """
+
+    batch: int
+    directions: int
+    hidden: int
+    gates: int
+    dtype: np.dtype
+    backward: bool
+    streamed_words: int
+
+    @property
+    def pair_words(self) -> int:
+        return self.dtype.itemsize // 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """A way to do some `Work`.
+
+    Attributes:
+        schedule: How a team shares h: not at all (a thread has a whole row), in one block's shared
+            memory, across a cluster's, or through L2.
+        blocks: Blocks in a team.
+        rows: Rows of the batch that a team owns.
+        warps: Warps in a block.
+        splits: How many warps share each sum of the recurrent product.
+        weight_registers: The most registers that a thread gives to weights; the rest of its weights
+            stay in shared memory.
+        stages: How many steps' inputs are in flight or in use.
+    """
+
+    work: Work
+    schedule: Schedule
+    blocks: int = 1
+    rows: int = 1
+    warps: int = 4
+    splits: int = 1
+    weight_registers: int = 128
+    stages: int = 4
+
+    def __post_init__(self) -> None:
+        if self.schedule == "thread":
+            sound = self.work.hidden <= 2 and self.blocks == 1
+        else:
+            sound = (
+                (self.schedule == "block") == (self.blocks == 1)
+                and (self.rows <= 4 or self.rows % 2 == 0)
+                and self.tiles * self.tile_threads <= self.threads
+                and self.splits <= self.warps
+                and self.inner_tiles % self.splits == 0
+            )
+        if not sound or self.stages.bit_count() != 1 or self.stages < 2:
+            raise ValueError(f"The kernels can't follow {self}.")
+
+    @property
+    def threads(self) -> int:
+        return self.warps * WARP
+
+    @property
+    def teams(self) -> int:
+        return ceil_div(self.work.batch, self.rows) * self.work.directions
+
+    # Who runs the gate function
+
+    @cached_property
+    def tiles(self) -> int:
+        """Tiles of units that a block owns."""
+        return ceil_div(self.work.hidden, TILE * self.blocks)
+
+    @property
+    def tile_threads(self) -> int:
+        """Threads across one row of a tile."""
+        return 1 if self.schedule == "thread" else TILE // 2
+
+    @cached_property
+    def passes(self) -> int:
+        return ceil_div(self.rows, self.threads // (self.tiles * self.tile_threads))
+
+    @property
+    def pass_rows(self) -> int:
+        return ceil_div(self.rows, self.passes)
+
+    @property
+    def seats(self) -> int:
+        """Threads of a block that own units."""
+        return self.tiles * self.pass_rows * self.tile_threads
+
+    # Who multiplies. Forward, a block takes all of h to its own gates; backward, it takes its own
+    # gates' cotangents to a part of the sum for all of h's.
+
+    @property
+    def inner_tiles(self) -> int:
+        return self.tiles * (self.work.gates if self.work.backward else self.blocks)
+
+    @property
+    def outer_tiles(self) -> int:
+        return self.tiles * (self.blocks if self.work.backward else self.work.gates)
+
+    @property
+    def groups(self) -> int:
+        """Groups of `splits` warps, which share the outer tiles out."""
+        return min(self.warps // self.splits, self.outer_tiles)
+
+    @property
+    def warp_outer_tiles(self) -> int:
+        return ceil_div(self.outer_tiles, self.groups)
+
+    @property
+    def warp_inner_steps(self) -> int:
+        """`mma` instructions along a warp's part of a sum."""
+        return self.inner_tiles // self.splits * self.work.pair_words
+
+    @property
+    def fragments(self) -> int:
+        """Four-word fragments of the weights that a thread holds."""
+        return self.warp_outer_tiles * self.warp_inner_steps
+
+    @property
+    def shared_fragments(self) -> int:
+        return max(0, self.fragments - self.weight_registers // 4)
+
+    # What is exchanged
+
+    @property
+    def gathers(self) -> bool:
+        """Whether operands travel between blocks."""
+        return self.blocks > 1 and not self.work.backward
+
+    @property
+    def scatters(self) -> bool:
+        """Whether partial sums travel between blocks."""
+        return self.blocks > 1 and self.work.backward
+
+    @property
+    def partial_dtype(self) -> np.dtype:
+        return self.work.dtype if self.scatters else np.dtype("float32")
+
+    @property
+    def operand_words(self) -> int:
+        """The size of a block's inbox of operands."""
+        return self.inner_tiles * self.rows * TILE * self.work.dtype.itemsize // 4
+
+    @property
+    def partial_words(self) -> int:
+        """The size of a block's inbox of partial sums."""
+        return self.splits * self.outer_tiles * self.rows * TILE * self.partial_dtype.itemsize // 4
+
+    @property
+    def shared_words(self) -> int:
+        words = self.stages * self.passes * self.work.streamed_words * (self.seats + self.seats % 2)
+        if self.schedule != "thread":
+            remote = self.partial_words if self.work.backward else self.operand_words
+            words += self.operand_words + self.partial_words
+            words += self.operand_words * self.scatters + remote * (
+                self.schedule in ("cluster", "bulk")
+            )
+            if self.schedule == "bulk":
+                words += 2 * (remote if self.scatters else remote // self.blocks)
+            words += 4 * self.shared_fragments * self.threads
+        return words + 8 * WARP  # barriers, and rounding up to lines
+
+    def grid(self, name: str) -> Grid:
+        cluster = self.blocks if self.schedule in ("cluster", "bulk") else 1
+        return Grid(name, self.teams * self.blocks, self.threads, self.shared_words, cluster)

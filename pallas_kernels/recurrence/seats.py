@@ -1,0 +1,111 @@
+"""Which units and rows a thread owns, and where those lie in global memory.
+
+Every array is `[B, directions * planes * width]` or `[B, T, directions * planes * width]`. A plane
+is a gate or a part of the state, and `width` is the hidden size rounded up to whole pairs.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from pallas_kernels.recurrence.plan import TILE, Plan, ceil_div
+from pallas_kernels.simt import WARP, Buffer, Global, Machine, Value, split_index
+
+REAL, RESET_AFTER = 1, 2  # the bits of a step's flags
+
+Pair = Sequence[Value]
+
+
+def pair_width(hidden: int) -> int:
+    return hidden + hidden % 2
+
+
+class Position(NamedTuple):
+    """A block's place in the grid."""
+
+    team: Value
+    member: Value
+    direction: Value
+
+
+@dataclasses.dataclass(frozen=True)
+class Seat:
+    """A pair of units in one row.
+
+    Attributes:
+        tile, row, pair: Where the seat is in its block.
+        present: Whether the block has this seat. If so it must take part in the exchange, if only
+            with zeros.
+        valid: Whether the batch has this row, and the cell these units.
+    """
+
+    gpu: Machine
+    plan: Plan
+    direction: Value
+    tile: Value
+    row: Value
+    pair: Value
+    present: Value
+    valid: Value
+    unit: Value
+    batch_row: Value
+
+    def address(self, buffer: Buffer, row: Value | int, plane: int = 0) -> Global:
+        column = self.direction * (buffer.shape[-1] // self.plan.work.directions) + self.unit
+        return buffer.at(row, column) + plane * pair_width(self.plan.work.hidden)
+
+    def load(self, buffer: Buffer, row: Value | int, plane: int = 0) -> Pair:
+        words = self.gpu.load(self.address(buffer, row, plane), pair_words(buffer), self.valid)
+        return self.gpu.unpack(words, buffer.dtype)
+
+    def load_planes(self, buffer: Buffer | None, row: Value | int) -> list[Pair]:
+        if buffer is None:
+            return []
+        plane = self.plan.work.directions * pair_width(self.plan.work.hidden)
+        return [self.load(buffer, row, index) for index in range(buffer.shape[-1] // plane)]
+
+    def store_planes(
+        self, buffer: Buffer, row: Value, planes: Sequence[Pair], where: Value | bool = True
+    ) -> None:
+        for plane, pair in enumerate(planes):
+            words = self.gpu.pack(pair, buffer.dtype)
+            self.gpu.store(self.address(buffer, row, plane), words, self.valid & where)
+
+    def real_units(self, flags: Value) -> list[Value]:
+        """Whether each unit of the pair takes a step with these flags. Padding never does."""
+        real, hidden = self.valid & (flags & REAL != 0), self.plan.work.hidden
+        if hidden == 1:
+            return [real, jnp.asarray(False)]
+        return [real, real & (self.unit + 1 < hidden) if hidden % 2 else real]
+
+
+def pair_words(buffer: Buffer) -> int:
+    return buffer.dtype.itemsize // 2
+
+
+def find_position(plan: Plan, block: Value) -> Position:
+    team, member = split_index(block, plan.blocks)
+    return Position(team, member, split_index(team, plan.work.directions)[1])
+
+
+def find_seats(gpu: Machine, plan: Plan, position: Position) -> list[Seat]:
+    """This thread's seat in each pass. They differ only in their row."""
+    line, pair = split_index(gpu.thread, plan.tile_threads)
+    tile, first_row = split_index(line, plan.pass_rows)
+    unit = (position.member * plan.tiles + tile) * TILE + 2 * pair
+    team_row = split_index(position.team, plan.work.directions)[0] * plan.rows
+
+    def seat(row: Value) -> Seat:
+        present = (tile < plan.tiles) & (row < plan.rows)
+        valid = present & (team_row + row < plan.work.batch) & (unit < plan.work.hidden)
+        place = tile, row, pair, present, valid, unit, team_row + row
+        return Seat(gpu, plan, position.direction, *place)
+
+    return [seat(first_row + index * plan.pass_rows) for index in range(plan.passes)]
+
+
+def warp_is_seated(gpu: Machine, plan: Plan) -> Value | bool:
+    warps = ceil_div(plan.seats, WARP)
+    return warps == plan.warps or gpu.thread < warps * WARP
