@@ -93,29 +93,25 @@ class Hardware(Machine):
     def __init__(self, shared: Buffer) -> None:
         [self.thread] = ptx("mov.u32 $out, %tid.x;", [_WORD], pure=True)
         [self.block] = ptx("mov.u32 $out, %ctaid.x;", [_WORD], pure=True)
-        [self._shared] = ptx("cvt.u32.u64 $out, $base;", [_WORD], pure=True, base=shared)
+        # The masks tell the compiler the ranges, so that it divides by shifting.
+        self.thread, self.block = self.thread & 1023, self.block & (2**31 - 1)
+        [self._shared] = ptx("cvt.u32.u64 $out, $base;", [_WORD], pure=True, base=shared.at(0))
 
     def _access(
         self, text: str, results: Sequence[DTypeLike] = (), where: Condition = True, **operands: Any
     ) -> list[Value]:
         """`ptx` with addresses as operands, and `$guard` for the predicate of `where`."""
-        setup = ""
         for name, address in list(operands.items()):
             if isinstance(address, Shared):
                 operands[name] = self._shared + 4 * address.index
                 text = text.replace(f"[${name}]", f"[${name} + {4 * address.offset}]")
             elif isinstance(address, Global):
-                size = address.buffer.dtype.itemsize
-                operands |= {name: address.buffer, "row": address.row, "column": address.column}
-                setup = (
-                    f".reg .b64 address; mad.wide.u32 address, $column, {size}, ${name}; "
-                    f"mad.wide.u32 address, $row, {size * address.buffer.shape[-1]}, address; "
-                )
-                text = text.replace(f"[${name}]", f"[address + {size * address.offset}]")
+                offset = address.buffer.dtype.itemsize * address.offset
+                text = text.replace(f"[${name}]", f"[${name} + {offset}]")
         if where is not True:
             operands["where"] = jnp.asarray(where)
         text = text.replace("$guard", "" if where is True else "@$where")
-        return ptx(setup + text, results, **operands)
+        return ptx(text, results, **operands)
 
     def loop(self, steps: Index, body: Callable[[Value, Carry], Carry], carry: Carry) -> Carry:
         def step(index: Value, carry: Carry) -> Carry:
@@ -123,6 +119,15 @@ class Hardware(Machine):
             return body(index, carry)
 
         return lax.fori_loop(np.int32(0), steps, step, carry)
+
+    def unrolled(
+        self, items: Sequence[Any], body: Callable[[Any, Carry], tuple[Carry, Any]], carry: Carry
+    ) -> tuple[Carry, list[Any]]:
+        results = []
+        for item in items:
+            carry, result = body(item, carry)
+            results.append(result)
+        return carry, results
 
     def when(
         self, condition: Condition, body: Callable[[], Carry], otherwise: Carry | None = None
@@ -144,6 +149,19 @@ class Hardware(Machine):
         text = f"$guard st.{_space(target)}.{_VECTOR[len(words)]} [$target], $words;"
         self._access(text, where=where, target=target, words=words)
 
+    def load_half(self, source: Global, where: Condition = True) -> Value:
+        zero = "" if where is True else "mov.b32 $out, 0; "
+        text = f"{zero}$guard ld.global.u16 $out, [$source];"
+        return self._access(text, [_WORD], where, source=source)[0]
+
+    def store_half(self, target: Global, word: Value, where: Condition = True) -> None:
+        text = "$guard st.global.u16 [$target], $word;"
+        self._access(text, where=where, target=target, word=word)
+
+    def accumulate(self, target: Shared, amount: Value, where: Condition = True) -> None:
+        text = "$guard red.shared.add.s32 [$target], $amount;"
+        self._access(text, where=where, target=target, amount=amount)
+
     def copy_async(
         self, target: Shared, source: Global, words: int = 1, where: Condition = True
     ) -> None:
@@ -160,6 +178,9 @@ class Hardware(Machine):
     def shuffle(self, value: Value, lane: Index) -> Value:
         text = "shfl.sync.idx.b32 $out, $value, $lane, 31, 0xffffffff;"
         return ptx(text, [value.dtype], value=value, lane=lane)[0]
+
+    def sync_warp(self) -> None:
+        ptx("bar.warp.sync 0xffffffff;")
 
     def sync_block(self) -> None:
         ptx("bar.sync 0;")
@@ -239,6 +260,12 @@ class Hardware(Machine):
         text = " ".join(f"cvt.rn.tf32.f32 $out{i}, $x{i};" for i in range(len(words)))
         operands = {f"x{i}": word for i, word in enumerate(words)}
         return ptx(text, [_WORD] * len(words), pure=True, **operands)
+
+    def multiply_add(
+        self, a: Value, b: Value | float, c: Value | float, *, saturate: bool = False
+    ) -> Value:
+        text = f"fma.rn{'.sat' if saturate else ''}.f32 $out, $a, $b, $c;"
+        return ptx(text, [_FLOAT], pure=True, a=a, b=jnp.asarray(b), c=jnp.asarray(c))[0]
 
     def approximate(self, name: str, x: Value) -> Value:
         return ptx(f"{_APPROXIMATE[name]} $out, $x;", [_FLOAT], pure=True, x=x)[0]

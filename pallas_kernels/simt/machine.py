@@ -106,6 +106,12 @@ class Machine(abc.ABC):
         """Runs `carry = body(step, carry)` `steps` times; a warp's threads agree on `steps`."""
 
     @abc.abstractmethod
+    def unrolled(
+        self, items: Sequence[Any], body: Callable[[Any, Carry], tuple[Carry, Any]], carry: Carry
+    ) -> tuple[Carry, list[Any]]:
+        """Runs `carry, result = body(item, carry)` for each item, as straight-line code."""
+
+    @abc.abstractmethod
     def when(
         self, condition: Condition, body: Callable[[], Carry], otherwise: Carry | None = None
     ) -> Carry:
@@ -122,6 +128,18 @@ class Machine(abc.ABC):
         self, target: Global | Shared, words: Sequence[Value], where: Condition = True
     ) -> None:
         """Writes consecutive words."""
+
+    @abc.abstractmethod
+    def load_half(self, source: Global, where: Condition = True) -> Value:
+        """Reads one 16-bit element into the low half of a word, or gives zero."""
+
+    @abc.abstractmethod
+    def store_half(self, target: Global, word: Value, where: Condition = True) -> None:
+        """Writes the low half of a word as one 16-bit element."""
+
+    @abc.abstractmethod
+    def accumulate(self, target: Shared, amount: Value, where: Condition = True) -> None:
+        """Adds to an integer atomically."""
 
     @abc.abstractmethod
     def copy_async(
@@ -142,6 +160,10 @@ class Machine(abc.ABC):
     @abc.abstractmethod
     def shuffle(self, value: Value, lane: Index) -> Value:
         """The `value` held by lane `lane % 32` of this warp."""
+
+    @abc.abstractmethod
+    def sync_warp(self) -> None:
+        """Waits for every thread of the warp, and makes their writes visible."""
 
     @abc.abstractmethod
     def sync_block(self) -> None:
@@ -209,6 +231,12 @@ class Machine(abc.ABC):
     @abc.abstractmethod
     def round_to_tf32(self, words: Sequence[Value]) -> list[Value]:
         """Rounds float32 words to the precision of `mma`, which would otherwise truncate them."""
+
+    @abc.abstractmethod
+    def multiply_add(
+        self, a: Value, b: Value | float, c: Value | float, *, saturate: bool = False
+    ) -> Value:
+        """`a * b + c` as one instruction. `saturate` clips it to [0, 1], and turns NaN into 0."""
 
     @abc.abstractmethod
     def approximate(self, name: str, x: Value) -> Value:

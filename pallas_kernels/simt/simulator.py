@@ -7,6 +7,7 @@ and turns every result into NaN or -1. Float32 products are exact rather than TF
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -125,6 +126,21 @@ class Simulator(Machine):
         self.memory, self.fault, carry = lax.fori_loop(0, most, step, state)
         return carry
 
+    def unrolled(
+        self, items: Sequence[Any], body: Callable[[Any, Carry], tuple[Carry, Any]], carry: Carry
+    ) -> tuple[Carry, list[Any]]:
+        """A loop after all, which compiles faster."""
+
+        def step(state: Any, item: Any) -> Any:
+            self.memory, self.fault, carry = state
+            carry, result = self._each(body(item, carry))
+            return (self.memory, self.fault, carry), result
+
+        stacked = jax.tree.map(lambda *leaves: jnp.stack(self._each(leaves)), *items)
+        state = self.memory, self.fault, self._each(carry)
+        (self.memory, self.fault, carry), results = lax.scan(step, state, stacked)
+        return carry, [jax.tree.map(operator.itemgetter(i), results) for i in range(len(items))]
+
     def when(
         self, condition: Condition, body: Callable[[], Carry], otherwise: Carry | None = None
     ) -> Carry:
@@ -147,6 +163,21 @@ class Simulator(Machine):
     ) -> None:
         self._write(target, self._matrix(words), where)
 
+    def load_half(self, source: Global, where: Condition = True) -> Value:
+        handle, indices = self._locate(source, 2, where)
+        bits = self.memory[handle].at[indices[:, 0]].get(mode="fill", fill_value=0)
+        return bits.astype(jnp.int32) & 0xFFFF
+
+    def store_half(self, target: Global, word: Value, where: Condition = True) -> None:
+        handle, indices = self._locate(target, 2, where)
+        bits = self._matrix([word]).astype(jnp.int16)
+        self.memory[handle] = self.memory[handle].at[indices].set(bits, mode="drop")
+
+    def accumulate(self, target: Shared, amount: Value, where: Condition = True) -> None:
+        handle, indices = self._locate(target, 4, where)
+        amounts = self._matrix([amount])
+        self.memory[handle] = self.memory[handle].at[indices].add(amounts, mode="drop")
+
     def copy_async(
         self, target: Shared, source: Global, words: int = 1, where: Condition = True
     ) -> None:
@@ -161,6 +192,9 @@ class Simulator(Machine):
     def shuffle(self, value: Value, lane: Index) -> Value:
         value, lane = (x.reshape(-1, WARP) for x in self._each([value, lane % WARP]))
         return jnp.take_along_axis(value, lane, axis=1).ravel()
+
+    def sync_warp(self) -> None:
+        """A warp's threads are always together."""
 
     def sync_block(self) -> None:
         blocks = self.running.reshape(self.grid.blocks, -1)
@@ -239,6 +273,12 @@ class Simulator(Machine):
 
     def round_to_tf32(self, words: Sequence[Value]) -> list[Value]:
         return list(words)
+
+    def multiply_add(
+        self, a: Value, b: Value | float, c: Value | float, *, saturate: bool = False
+    ) -> Value:
+        result = lax.optimization_barrier(a * b + c)  # or XLA would fold `c` into later sums
+        return jnp.where(result > 0, jnp.minimum(result, 1), 0) if saturate else result
 
     def approximate(self, name: str, x: Value) -> Value:
         return getattr(jnp, name)(x)
