@@ -17,9 +17,9 @@ from pallas_kernels.recurrence.gates import Gates, Operands
 from pallas_kernels.recurrence.mailboxes import GridScratch, grid_scratch
 from pallas_kernels.recurrence.plan import Plan
 from pallas_kernels.recurrence.product import arrange_weights
-from pallas_kernels.recurrence.seats import RESET_AFTER, Pair, Seat
-from pallas_kernels.recurrence.sweep import Sweep, add, by_plane, by_unit, multiply, select
-from pallas_kernels.simt import Machine, Value, launch, split_index
+from pallas_kernels.recurrence.seats import RESET_AFTER, Pair
+from pallas_kernels.recurrence.sweep import Step, Sweep, add, by_plane, by_unit, multiply, select
+from pallas_kernels.simt import Machine, Value, launch
 
 
 class Cotangents(NamedTuple):
@@ -71,7 +71,7 @@ def sweep_backward(
         params = by_unit([seats[0].load(param, 0) for param in unit_params])
         keep = [seat.load_planes(controls.keep, seat.batch_row) for seat in seats]
 
-        def prepare(step: Value, seat: Seat, flags: Value, inputs: list[list[Pair]]) -> Any:
+        def prepare(step: Value, flags: Value, inputs: list[list[Pair]]) -> Any:
             [d_output], from_input, *rest = inputs
             from_hidden = rest.pop() if gates.separate else []
             known = dict(zip(gates.needed_state, rest, strict=True))
@@ -80,8 +80,8 @@ def sweep_backward(
             slopes = [gates.linearize(gpu, Operands._make(operands)) for operands in units]
             return jnp.where(step < steps, flags, 0), d_output, slopes
 
-        def advance(index: int, d_state: list[Pair], prepared: Any, product: list[Pair]) -> Any:
-            flags, d_output, slopes = prepared
+        def advance(index: int, carry: Any, prepared: Any, product: list[Pair]) -> Step:
+            (d_state, totals), (flags, d_output, slopes) = carry, prepared
             d_state = [add(d_state[0], multiply(product[0], keep[index])), *d_state[1:]]
             real, units = seats[index].real_units(flags), []
             for unit, d_after in enumerate(by_unit(d_state)):
@@ -94,29 +94,21 @@ def sweep_backward(
             d = Operands._make(map(by_plane, zip(*units, strict=True)))
             separate = dict(zip(gates.separate, d.from_hidden, strict=True))
             d_product = [separate.get(gate, pair) for gate, pair in enumerate(d.from_input)]
-            return d.state, d_product, (d, d_product)
+            totals = list(map(add, totals, [*d.from_input, *d.unit_params]))
+            return Step((d.state, totals), d_product, [d.from_input, d_product][: len(targets)])
 
-        def record(step: Value, seat: Seat, values: Any, totals: list[Pair]) -> list[Pair]:
-            (d, d_product), row = values, sweep.stream.row(seat, step)
-            seat.store_planes(from_input, row, d.from_input, step < steps)
-            if gates.separate:
-                seat.store_planes(d_from_hidden, row, d_product, step < steps)
-            return list(map(add, totals, [*d.from_input, *d.unit_params]))
-
-        d_states = [[seat.load(part, seat.batch_row) for part in d_final] for seat in seats]
+        targets = [from_input] + [d_from_hidden] * bool(gates.separate)
+        carries = [
+            ([seat.load(part, seat.batch_row) for part in d_final], [[zero, zero]] * totalled)
+            for seat in seats
+        ]
         first = [[[zero, zero]] * gates.count] * plan.passes
-        d_states, totals = sweep.run(
-            steps + 1, d_states, first, prepare, advance, record, [[zero, zero]] * totalled
-        )
-        for seat, d_state in zip(seats, d_states, strict=True):
+        carries = sweep.run(steps + 1, carries, first, prepare, advance, targets)
+        for seat, (d_state, totals) in zip(seats, carries, strict=True):
+            seat.store_planes(unit_totals, seat.batch_row, totals)
             for buffer, part in zip(d_initial, d_state, strict=True):
                 seat.store_planes(buffer, seat.batch_row, [part])
-        team, _ = split_index(sweep.position.team, plan.work.directions)
-        seats[0].store_planes(unit_totals, team * plan.pass_rows + seats[0].row, totals)
 
-    # A seat beyond the batch writes no totals, and those seats come last.
-    whole_teams, last_rows = divmod(plan.work.batch, plan.rows)
-    total_rows = whole_teams * plan.pass_rows + min(last_rows, plan.pass_rows)
     scratch, weights = grid_scratch(plan), arrange_weights(recurrent_kernel, plan)
     read = saved._replace(from_input=None)
     (d_from_hidden, d_initial, totals, _), (d_from_input, _) = launch(
@@ -126,7 +118,7 @@ def sweep_backward(
         outputs=(
             jax.ShapeDtypeStruct(saved.from_input.shape, d_ys.dtype) if gates.separate else None,
             [jax.ShapeDtypeStruct(part.shape, jnp.float32) for part in d_final],
-            jax.ShapeDtypeStruct((total_rows, totalled * columns), jnp.float32),
+            jax.ShapeDtypeStruct((len(d_ys), totalled * columns), jnp.float32),
             scratch.parcels,
         ),
         updated=(saved.from_input, scratch.counters),

@@ -14,8 +14,8 @@ from pallas_kernels.recurrence.gates import Gates, Operands
 from pallas_kernels.recurrence.mailboxes import GridScratch, grid_scratch
 from pallas_kernels.recurrence.plan import Plan
 from pallas_kernels.recurrence.product import arrange_weights
-from pallas_kernels.recurrence.seats import RESET_AFTER, Pair, Seat
-from pallas_kernels.recurrence.sweep import Sweep, add, by_plane, by_unit, multiply, select
+from pallas_kernels.recurrence.seats import RESET_AFTER, Pair
+from pallas_kernels.recurrence.sweep import Step, Sweep, add, by_plane, by_unit, multiply, select
 from pallas_kernels.simt import Machine, Value, launch
 
 
@@ -65,10 +65,10 @@ def sweep_forward(
         keep = [seat.load_planes(controls.keep, seat.batch_row) for seat in seats]
         fresh = load_state(controls.reset_state or [])
 
-        def prepare(step: Value, seat: Seat, flags: Value, inputs: list[list[Pair]]) -> Any:
+        def prepare(step: Value, flags: Value, inputs: list[list[Pair]]) -> Any:
             return flags, list(map(add, inputs[0], biases)) if biases else inputs[0]
 
-        def advance(index: int, state: list[Pair], prepared: Any, product: list[Pair]) -> Any:
+        def advance(index: int, state: list[Pair], prepared: Any, product: list[Pair]) -> Step:
             flags, from_input = prepared
             from_hidden = [product[gate] for gate in gates.separate]
             from_input = [
@@ -85,24 +85,20 @@ def sweep_forward(
                 if fresh[index]:
                     stepped = select(flags & RESET_AFTER != 0, by_unit(fresh[index])[unit], stepped)
                 new.append(stepped)
-            entered = multiply(state[0], keep[index])
-            used = Saved(from_input, from_hidden, [entered], [[state[part]] for part in kept])
-            state = by_plane(new)
-            return state, [multiply(state[0], keep[index])], (output, used)
-
-        def record(step: Value, seat: Seat, values: tuple[Pair, Saved], _: None) -> None:
-            (output, used), row = values, sweep.stream.row(seat, step)
-            seat.store_planes(ys, row, [output])
+            results = [[output]]
             if save:
-                seat.store_planes(projected, row, used.from_input)
-                seat.store_planes(saved.from_hidden, row, used.from_hidden)
-                seat.store_planes(saved.hidden, row, used.hidden)
-                for buffer, part in zip(saved.state, used.state, strict=True):
-                    seat.store_planes(buffer, row, part)
+                results += [from_input, [multiply(state[0], keep[index])]]
+                results += [[state[part]] for part in kept] + [from_hidden] * bool(from_hidden)
+            state = by_plane(new)
+            return Step(state, [multiply(state[0], keep[index])], results)
 
+        targets = [ys]
+        if save:
+            targets += [projected, saved.hidden, *saved.state]
+            targets += [saved.from_hidden] * bool(gates.separate)
         states = load_state(initial)
         first = [[multiply(state[0], factor)] for state, factor in zip(states, keep, strict=True)]
-        states, _ = sweep.run(steps, states, first, prepare, advance, record)
+        states = sweep.run(steps, states, first, prepare, advance, targets)
         for seat, state in zip(seats, states, strict=True):
             for buffer, part in zip(final, state, strict=True):
                 seat.store_planes(buffer, seat.batch_row, [part])

@@ -21,9 +21,7 @@ class Mailbox(abc.ABC):
     """Every thread posts its part, then calls `dispatch`, then `collect`."""
 
     @abc.abstractmethod
-    def post(
-        self, step: Value, to: Value | None, place: Shared, words: Sequence[Value], where: Value
-    ) -> None:
+    def post(self, step: Value, to: Value | None, place: Shared, words: Sequence[Value]) -> None:
         """Writes `words` at `place` in the parcel for member `to`, or with None for all."""
 
     @abc.abstractmethod
@@ -34,8 +32,8 @@ class Mailbox(abc.ABC):
     def collect(self, step: Value) -> Shared:
         """Waits for the parcels, and returns the inbox."""
 
-    def close(self) -> None:  # noqa: B027
-        """Waits until the block is free to exit."""
+    def close(self, step: Value) -> None:  # noqa: B027
+        """Waits until the block is free to exit, if `step`'s parcels may have been posted."""
 
 
 class BlockMailbox(Mailbox):
@@ -45,10 +43,8 @@ class BlockMailbox(Mailbox):
         self.gpu, self.words, self.buffers = gpu, words, buffers
         self.inbox = memory.reserve(buffers * words)
 
-    def post(
-        self, step: Value, to: Value | None, place: Shared, words: Sequence[Value], where: Value
-    ) -> None:
-        self.gpu.store(self.collect(step) + place, words, where)
+    def post(self, step: Value, to: Value | None, place: Shared, words: Sequence[Value]) -> None:
+        self.gpu.store(self.collect(step) + place, words)
 
     def dispatch(self, step: Value) -> None:
         self.gpu.sync_block()
@@ -72,12 +68,10 @@ class ClusterMailbox(Mailbox):
     def _buffer(self, step: Value) -> tuple[Shared, Shared]:
         return self.inboxes + (step & 1) * self.words, self.barriers + (step & 1) * 2
 
-    def post(
-        self, step: Value, to: Value | None, place: Shared, words: Sequence[Value], where: Value
-    ) -> None:
+    def post(self, step: Value, to: Value | None, place: Shared, words: Sequence[Value]) -> None:
         inbox, barrier = self._buffer(step)
         for peer in range(self.plan.blocks) if to is None else [to]:
-            self.gpu.send(peer, inbox + self.parcel + place, words, barrier, where)
+            self.gpu.send(peer, inbox + self.parcel + place, words, barrier)
 
     def dispatch(self, step: Value) -> None:
         self.gpu.expect(self._buffer(step)[1], self.words, self.gpu.thread == self.plan.threads - 1)
@@ -87,7 +81,10 @@ class ClusterMailbox(Mailbox):
         self.gpu.wait(barrier, step >> 1)
         return inbox
 
-    def close(self) -> None:
+    def close(self, step: Value) -> None:
+        if self.plan.gathers:
+            self.dispatch(step)
+            self.collect(step)
         self.gpu.sync_cluster()
 
 
@@ -101,11 +98,9 @@ class BulkMailbox(ClusterMailbox):
         self.parcel_words = words // plan.blocks
         self.outbox = BlockMailbox(gpu, memory, words if plan.scatters else self.parcel_words, 2)
 
-    def post(
-        self, step: Value, to: Value | None, place: Shared, words: Sequence[Value], where: Value
-    ) -> None:
+    def post(self, step: Value, to: Value | None, place: Shared, words: Sequence[Value]) -> None:
         place += 0 if to is None else to * self.parcel_words
-        self.outbox.post(step, None, place, words, where)
+        self.outbox.post(step, None, place, words)
 
     def dispatch(self, step: Value) -> None:
         gpu, plan = self.gpu, self.plan
@@ -170,12 +165,10 @@ class GridMailbox(Mailbox):
         buffer = 2 * self.position.team + (step & 1)
         return buffer if to is None else buffer * self.plan.blocks + to
 
-    def post(
-        self, step: Value, to: Value | None, place: Shared, words: Sequence[Value], where: Value
-    ) -> None:
+    def post(self, step: Value, to: Value | None, place: Shared, words: Sequence[Value]) -> None:
         column = self.position.member * (self.words // self.plan.blocks) + place.index
         target = self.scratch.parcels.at(self._row(step, to), column) + place.offset
-        self.gpu.store(target, words, where)
+        self.gpu.store(target, words)
 
     def dispatch(self, step: Value) -> None:
         gpu, (team, member, _) = self.gpu, self.position

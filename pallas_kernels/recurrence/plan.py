@@ -52,6 +52,8 @@ class Plan:
         blocks: Blocks in a team.
         rows: Rows of the batch that a team owns.
         warps: Warps in a block.
+        idle_warps: The first so many take no part in the product, so that their seats' loads and
+            stores overlap it.
         splits: How many warps share each sum of the recurrent product.
         weight_registers: The most registers that a thread gives to weights; the rest of its weights
             stay in shared memory.
@@ -63,6 +65,7 @@ class Plan:
     blocks: int = 1
     rows: int = 1
     warps: int = 4
+    idle_warps: int = 0
     splits: int = 1
     weight_registers: int = 128
     stages: int = 4
@@ -75,7 +78,7 @@ class Plan:
                 (self.schedule == "block") == (self.blocks == 1)
                 and (self.rows <= 4 or self.rows % 2 == 0)
                 and self.tiles * self.tile_threads <= self.threads
-                and self.splits <= self.warps
+                and self.splits <= self.warps - self.idle_warps
                 and self.inner_tiles % self.splits == 0
             )
         if not sound or self.stages.bit_count() != 1 or self.stages < 2:
@@ -128,7 +131,11 @@ class Plan:
     @property
     def groups(self) -> int:
         """Groups of `splits` warps, which share the outer tiles out."""
-        return min(self.warps // self.splits, self.outer_tiles)
+        return min((self.warps - self.idle_warps) // self.splits, self.outer_tiles)
+
+    @property
+    def multiplying_threads(self) -> int:
+        return self.groups * self.splits * WARP
 
     @property
     def warp_outer_tiles(self) -> int:
@@ -185,7 +192,7 @@ class Plan:
             )
             if self.schedule == "bulk":
                 words += 2 * (remote if self.scatters else remote // self.blocks)
-            words += 4 * self.shared_fragments * self.threads
+            words += 4 * self.shared_fragments * self.multiplying_threads
         return words + 8 * WARP  # barriers, and rounding up to lines
 
     def grid(self, name: str) -> Grid:

@@ -9,6 +9,7 @@ from pallas_kernels.recurrence.plan import TILE, Plan, Schedule, Work, ceil_div
 from pallas_kernels.simt import SHARED_WORDS
 
 PROCESSORS = 132
+_WARPS = ((4, 0), (8, 0), (8, 4), (12, 0), (12, 4), (16, 0), (16, 8))
 _ROWS = (1, 2, 3, 4, 6, 8, 10, 12, 16, 24, 32, 64, 128)
 
 
@@ -30,15 +31,15 @@ def candidates(work: Work) -> Iterator[Plan]:
             blocks > 8
         )
     rows = [n for n, fewer in zip(_ROWS, (0, *_ROWS), strict=False) if fewer < work.batch]
-    for (schedule, blocks), n, warps in itertools.product(teams, rows, (4, 8, 16)):
+    for (schedule, blocks), n, (warps, idle) in itertools.product(teams, rows, _WARPS):
         for splits in range(1, 2 if schedule == "thread" else warps + 1):
             try:
-                plan = Plan(work, schedule, blocks, n, warps, splits)
+                plan = Plan(work, schedule, blocks, n, warps, idle, splits)
             except ValueError:
                 continue
             if plan.passes > 4 or (n > 32 and schedule != "thread"):
                 continue
-            spare = min(255, 65536 // plan.threads) - _working_registers(plan)
+            spare = min(255, 65536 // plan.threads // 8 * 8) - _working_registers(plan)
             for stages in (8, 4, 2) if spare >= 0 else ():
                 plan = dataclasses.replace(plan, weight_registers=spare, stages=stages)
                 if plan.shared_words <= SHARED_WORDS:
@@ -72,7 +73,7 @@ def estimate_cycles(plan: Plan) -> float:
         "bulk": 500 + remote / 8,
         "grid": 2000 + remote / 8,
     }[plan.schedule]
-    step = 200 + gates + max(tensor, loads) + 8 * parts * plan.passes + exchange + 5 * plan.warps
+    step = 200 + gates + max(tensor, loads) + 8 * parts * plan.passes + exchange + 5 * plan.warps - 80 * (plan.idle_warps > 0)
     resident = PROCESSORS // plan.blocks
     if plan.schedule in ("cluster", "bulk") and plan.blocks > 2:
         resident = 7 * (16 // plan.blocks) + 8 // plan.blocks

@@ -5,6 +5,7 @@ partial sums back to the seats. The weights are the tensor core's left operand, 
 its narrow side, of 8 rows.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -54,13 +55,13 @@ class ThreadProduct:
         pairs = [gpu.unpack(words, work.dtype) for words in pairs]
         self.weights = pairs[: work.gates], pairs[work.gates :]  # from unit, gate, to unit
 
-    def send(self, step: Value, seat: Seat, planes: Sequence[Pair], where: Value) -> Any:
+    def send(self, step: Value, seat: Seat, planes: Sequence[Pair]) -> Any:
         return [list(pair) for pair in planes]
 
     def multiply(self, step: Value, meanwhile: Callable[[], Result]) -> Result:
         return meanwhile()
 
-    def receive(self, seat: Seat, sent: Any) -> list[Pair]:
+    def receive(self, step: Value, seat: Seat, sent: Any) -> list[Pair]:
         weights, units, gates = self.weights, range(self.work.hidden), range(self.work.gates)
         if self.work.backward:
             terms = [[sent[g][j] * weights[i][g][j] for g in gates for j in units] for i in (0, 1)]
@@ -69,7 +70,7 @@ class ThreadProduct:
             [_total([sent[0][i] * weights[i][g][j] for i in units]) for j in (0, 1)] for g in gates
         ]
 
-    def close(self) -> None:
+    def close(self, step: Value) -> None:
         """Nothing is in flight."""
 
 
@@ -87,7 +88,11 @@ class TensorCoreProduct:
     ) -> None:
         self.gpu, self.plan = gpu, plan
         self.operands, self.partials = mailboxes
-        warp, lane = split_index(gpu.thread, WARP)
+        # The last warps multiply, and the first have the seats.
+        first = plan.threads - plan.multiplying_threads
+        self.multiplies = first == 0 or gpu.thread >= first
+        self.thread = jnp.maximum(gpu.thread - first, 0)
+        warp, lane = split_index(self.thread, WARP)
         self.group, self.split = split_index(warp, plan.splits)
         self.g, self.q = split_index(lane, 4)
         self.rows_a_lane = 1 if plan.rows <= 4 else 2
@@ -100,55 +105,58 @@ class TensorCoreProduct:
     ) -> list[list[Value] | Shared]:
         gpu, plan, dtype = self.gpu, self.plan, self.plan.work.dtype
         first = (position.direction * plan.blocks + position.member) * plan.fragments
-        # Warps with no tiles of their own copy the last one's, and their sums are dropped.
-        column = jnp.minimum(gpu.thread, plan.groups * plan.splits * WARP - 1) * (
-            16 // dtype.itemsize
-        )
-        spare = memory.reserve(4 * plan.shared_fragments * plan.threads) + 4 * gpu.thread
+        column = self.thread * (16 // dtype.itemsize)
+        spare = memory.reserve(4 * plan.shared_fragments * plan.multiplying_threads) + 4 * self.thread
         fragments: list[list[Value] | Shared] = []
         for index in range(plan.fragments):
             words = gpu.load(weights.at(first + index, column), 4)
             words = gpu.round_to_tf32(words) if dtype == jnp.float32 else words
             # Spread evenly, the loads from shared memory hide behind the other fragments' products.
             if (index * plan.shared_fragments) % plan.fragments < plan.shared_fragments:
-                gpu.store(spare, words)
+                gpu.store(spare, words, self.multiplies)
                 fragments.append(spare)
-                spare += 4 * plan.threads
+                spare += 4 * plan.multiplying_threads
             else:
                 fragments.append(words)
         return fragments
 
-    def send(self, step: Value, seat: Seat, planes: Sequence[Pair], where: Value) -> Any:
+    def send(self, step: Value, seat: Seat, planes: Sequence[Pair]) -> Any:
         """Gives the product of `step` a seat's operands: h, or each gate's cotangent."""
         gpu, plan, work = self.gpu, self.plan, self.plan.work
         place = Shared(((seat.tile * plan.rows + seat.row) * _PAIRS + seat.pair) * work.pair_words)
-        for plane, pair in enumerate(planes):
-            words = gpu.pack(pair, work.dtype)
-            words = gpu.round_to_tf32(words) if work.dtype == jnp.float32 else words
-            offset = plane * plan.tiles * plan.rows * _PAIRS * work.pair_words
-            self.operands.post(step, None, place + offset, words, seat.present & where)
+
+        def post() -> None:
+            for plane, pair in enumerate(planes):
+                words = gpu.pack(pair, work.dtype)
+                words = gpu.round_to_tf32(words) if work.dtype == jnp.float32 else words
+                offset = plane * plan.tiles * plan.rows * _PAIRS * work.pair_words
+                self.operands.post(step, None, place + offset, words)
+
+        gpu.when(seat.present, post)
 
     def multiply(self, step: Value, meanwhile: Callable[[], Result]) -> Result:
         """Multiplies what was sent, and calls `meanwhile` where threads would wait the longest."""
+
+        def multiply() -> None:
+            self.gpu.when(self.multiplies, lambda: self._multiply(step))
+            self.partials.dispatch(step)
+
         self.operands.dispatch(step)
         if self.plan.scatters:
-            self._multiply(step, self.operands.collect(step))
-            self.partials.dispatch(step)
+            multiply()
             result = meanwhile()
         else:
             result = meanwhile()
-            self._multiply(step, self.operands.collect(step))
-            self.partials.dispatch(step)
-        self.inbox = self.partials.collect(step)
+            multiply()
         return result
 
-    def receive(self, seat: Seat, sent: Any) -> list[Pair]:
-        """A seat's results of the last `multiply`: each gate's, or h's cotangent."""
+    def receive(self, step: Value, seat: Seat, sent: Any) -> list[Pair]:
+        """A seat's results of the product of `step`: each gate's, or h's cotangent."""
         gpu, plan = self.gpu, self.plan
         planes = 1 if plan.work.backward else plan.work.gates
         plane_words = plan.tiles * self.partial_tile_words
         tile, row = jnp.minimum(seat.tile, plan.tiles - 1), jnp.minimum(seat.row, plan.rows - 1)
-        first = self.inbox + self._place(tile, row, seat.pair)
+        first = self.partials.collect(step) + self._place(tile, row, seat.pair)
 
         def total(plane: int) -> Pair:
             offsets = range(plane * plane_words, plan.partial_words, planes * plane_words)
@@ -158,9 +166,9 @@ class TensorCoreProduct:
 
         return [total(plane) for plane in range(planes)]
 
-    def close(self) -> None:
-        self.operands.close()
-        self.partials.close()
+    def close(self, step: Value) -> None:
+        self.operands.close(step)
+        self.partials.close(step)
 
     def _place(self, tile: Value, row: Value, pair: Value) -> Value:
         """Where a pair's partial sum lies. A lane's rows are adjacent, and no banks conflict."""
@@ -168,7 +176,8 @@ class TensorCoreProduct:
         index = (line * _PAIRS + (pair ^ 2 * (line & 3))) * self.rows_a_lane + within
         return tile * self.partial_tile_words + index * self.partial_pair_words
 
-    def _multiply(self, step: Value, inbox: Shared) -> None:
+    def _multiply(self, step: Value) -> None:
+        inbox = self.operands.collect(step)
         gpu, plan, work = self.gpu, self.plan, self.plan.work
         row_words, inner_tiles = _PAIRS * work.pair_words, plan.inner_tiles // plan.splits
         inbox += self.split * (inner_tiles * plan.rows * row_words) + self.q * (row_words // 4)
@@ -197,15 +206,23 @@ class TensorCoreProduct:
                     for n, words in enumerate(operands):
                         chain, b = sums[outer, n], words[2 * half : 2 * half + 2]
                         chain[inner % chains] = gpu.mma(work.dtype, a, b, chain[inner % chains])
-            for (outer, n), chain in sums.items():
-                self._post_sums(step, outer, 8 * n, [_total(c) for c in zip(*chain, strict=True)])
+            for n in range(len(lines)):
+                totals = {o: [_total(c) for c in zip(*sums[o, n], strict=True)] for o in outers}
+                self._post_rows(step, 8 * n, totals)
 
-    def _post_sums(self, step: Value, outer: int, first_row: int, sums: list[Value]) -> None:
+    def _post_rows(self, step: Value, first_row: int, sums: dict[int, list[Value]]) -> None:
+        plan, rows = self.plan, self.plan.rows - first_row
+
+        def post_tiles() -> None:
+            for outer, values in sums.items():
+                groups = plan.outer_tiles - outer * plan.groups
+                post = functools.partial(self._post_tile, step, outer, first_row, values)
+                self.gpu.when(groups >= plan.groups or self.group < groups, post)
+
+        self.gpu.when(rows >= 4 * self.rows_a_lane or self.q * self.rows_a_lane < rows, post_tiles)
+
+    def _post_tile(self, step: Value, outer: int, first_row: int, sums: list[Value]) -> None:
         plan, row = self.plan, self.q * self.rows_a_lane
-        tile = self.group + outer * plan.groups
-        wanted = (self.group < plan.groups) & (row < plan.rows - first_row)
-        if (outer + 1) * plan.groups > plan.outer_tiles:
-            wanted &= tile < plan.outer_tiles
         # As much of each address as can be is a constant, which saves registers.
         parcel_tiles = plan.tiles if plan.scatters else plan.outer_tiles
         to, tile, skipped = None, self.group, outer * plan.groups
@@ -216,7 +233,7 @@ class TensorCoreProduct:
         place = Shared(self._place(self.split * parcel_tiles + tile, row, self.g))
         place += skipped * self.partial_tile_words + first_row * _PAIRS * self.partial_pair_words
         values = [sums[0], sums[2], sums[1], sums[3]][: 2 * self.rows_a_lane]
-        self.partials.post(step, to, place, self.gpu.pack(values, plan.partial_dtype), wanted)
+        self.partials.post(step, to, place, self.gpu.pack(values, plan.partial_dtype))
 
 
 def _total(terms: Sequence[Value]) -> Value:

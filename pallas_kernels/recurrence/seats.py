@@ -36,8 +36,8 @@ class Seat:
 
     Attributes:
         tile, row, pair: Where the seat is in its block.
-        present: Whether the block has this seat. If so it must take part in the exchange, if only
-            with zeros.
+        present: Whether the block has this seat, given that the warp has any. If so it must take
+            part in the exchange, if only with zeros.
         valid: Whether the batch has this row, and the cell these units.
     """
 
@@ -47,7 +47,7 @@ class Seat:
     tile: Value
     row: Value
     pair: Value
-    present: Value
+    present: Value | bool
     valid: Value
     unit: Value
     batch_row: Value
@@ -63,8 +63,7 @@ class Seat:
     def load_planes(self, buffer: Buffer | None, row: Value | int) -> list[Pair]:
         if buffer is None:
             return []
-        plane = self.plan.work.directions * pair_width(self.plan.work.hidden)
-        return [self.load(buffer, row, index) for index in range(buffer.shape[-1] // plane)]
+        return [self.load(buffer, row, plane) for plane in range(count_planes(self.plan, buffer))]
 
     def store_planes(
         self, buffer: Buffer, row: Value, planes: Sequence[Pair], where: Value | bool = True
@@ -79,6 +78,10 @@ class Seat:
         if hidden == 1:
             return [real, jnp.asarray(False)]
         return [real, real & (self.unit + 1 < hidden) if hidden % 2 else real]
+
+
+def count_planes(plan: Plan, buffer: Buffer) -> int:
+    return buffer.shape[-1] // (plan.work.directions * pair_width(plan.work.hidden))
 
 
 def pair_words(buffer: Buffer) -> int:
@@ -100,7 +103,8 @@ def find_seats(gpu: Machine, plan: Plan, position: Position) -> list[Seat]:
     def seat(row: Value) -> Seat:
         present = (tile < plan.tiles) & (row < plan.rows)
         valid = present & (team_row + row < plan.work.batch) & (unit < plan.work.hidden)
-        place = tile, row, pair, present, valid, unit, team_row + row
+        whole_warps = plan.seats % WARP == 0 and plan.rows % plan.passes == 0
+        place = tile, row, pair, whole_warps or present, valid, unit, team_row + row
         return Seat(gpu, plan, position.direction, *place)
 
     return [seat(first_row + index * plan.pass_rows) for index in range(plan.passes)]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 
 from pallas_kernels.recurrence.plan import Plan
-from pallas_kernels.recurrence.seats import REAL, Pair, Seat, pair_width, pair_words
+from pallas_kernels.recurrence.seats import REAL, Pair, Seat, count_planes, pair_words
 from pallas_kernels.simt import Buffer, Machine, Shared, SharedMemory, Value
 
 
@@ -28,8 +28,7 @@ class Stream:
     ) -> None:
         self.gpu, self.plan, self.seats, self.flags = gpu, plan, seats, flags
         self.steps = sources[0].shape[1]
-        plane = plan.work.directions * pair_width(plan.work.hidden)
-        self.sources = [(source, source.shape[-1] // plane) for source in sources]
+        self.sources = [(source, count_planes(plan, source)) for source in sources]
         down = jnp.where(seats[0].direction == 0, descending[0], descending[-1])
         self.first, self.stride = jnp.where(down, self.steps - 1, 0), jnp.where(down, -1, 1)
 

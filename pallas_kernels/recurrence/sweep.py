@@ -1,16 +1,24 @@
 """The loop over time that the forward and backward kernels share."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
 from pallas_kernels.recurrence.mailboxes import GridScratch, join_grid, open_mailboxes
 from pallas_kernels.recurrence.plan import Plan
 from pallas_kernels.recurrence.product import TensorCoreProduct, ThreadProduct
-from pallas_kernels.recurrence.seats import Pair, Seat, find_position, find_seats, warp_is_seated
+from pallas_kernels.recurrence.seats import Pair, count_planes, find_position, find_seats, warp_is_seated
 from pallas_kernels.recurrence.stream import Stream
 from pallas_kernels.simt import Buffer, Machine, SharedMemory, Value
+
+
+class Step(NamedTuple):
+    """What a seat's step leaves: its carry, the next product's operands, each target's planes."""
+
+    carry: Any
+    operands: Sequence[Pair]
+    results: list[list[Pair]]
 
 
 class Sweep:
@@ -44,58 +52,62 @@ class Sweep:
         self,
         steps: int,
         carries: list[Any],
-        first_operands: list[Sequence[Pair]],
-        prepare: Callable[[Value, Seat, Value, list[list[Pair]]], Any],
-        advance: Callable[[int, Any, Any, list[Pair]], tuple[Any, Sequence[Pair], Any]],
-        record: Callable[[Value, Seat, Any, Any], Any],
-        totals: Any = None,
-    ) -> tuple[list[Any], Any]:
-        """Takes every seat through `steps` steps, and returns their carries and the totals.
+        first_operands: Sequence[Sequence[Pair]],
+        prepare: Callable[[Value, Value, list[list[Pair]]], Any],
+        advance: Callable[[int, Any, Any, list[Pair]], Step],
+        targets: Sequence[Buffer],
+    ) -> list[Any]:
+        """Takes every seat through `steps` steps, and returns their carries.
 
-        Only `advance` is on the path from one step's product to the next.
+        Only `advance` is on the path from one product to the next. A step's results are stored,
+        and the next step's inputs prepared, while the product between them is under way.
 
         Args:
             steps: How many products to take.
             carries: What each seat starts with.
             first_operands: What each seat gives to the first product.
-            prepare: Does what it can with a step's flags and inputs while the product is under way.
-            advance: From a seat's index, its carry, what was prepared and the product, gives the
-                new carry, the next product's operands, and something to record.
-            record: Stores that, and updates the totals.
-            totals: What the thread sums over all its seats and steps.
+            prepare: Does what it can with a step's index, flags and inputs.
+            advance: Finishes a step, from a seat's index, its carry, what was prepared, and the
+                product.
+            targets: The `[B, T, ...]` arrays that results go to.
         """
-        gpu, seats, product = self.gpu, self.seats, self.product
+        gpu, seats, product, stream = self.gpu, self.seats, self.product, self.stream
         seated = warp_is_seated(gpu, self.plan)
 
         def send(step: Value, operands: Sequence[Sequence[Pair]]) -> list[Any]:
-            pairs = zip(seats, operands, strict=True)
-            return [product.send(step, seat, planes, step < steps) for seat, planes in pairs]
+            return [product.send(step, *each) for each in zip(seats, operands, strict=True)]
+
+        def store(step: Value, results: Sequence[Any], where: Value | bool) -> None:
+            for seat, planes in zip(seats, results, strict=True):
+                for target, pairs in zip(targets, planes, strict=True):
+                    seat.store_planes(target, stream.row(seat, step), pairs, where)
 
         def take_step(step: Value, state: Any) -> Any:
-            carries, sent, totals = state
+            carries, sent, results = state
 
-            def prepare_all() -> list[Any]:
-                inputs = zip(seats, self.stream.read(step), strict=True)
-                return [prepare(step, seat, flags, planes) for seat, (flags, planes) in inputs]
+            def meanwhile() -> list[Any]:
+                store(step - 1, results, step > 0)
+                return [prepare(step, *inputs) for inputs in stream.read(step)]
 
             def advance_all() -> Any:
-                results = [
-                    advance(i, carries[i], prepared[i], product.receive(seat, sent[i]))
+                taken = [
+                    advance(i, carries[i], prepared[i], product.receive(step, seat, sent[i]))
                     for i, seat in enumerate(seats)
                 ]
-                new_carries, operands, records = zip(*results, strict=True)
-                new_sent, new_totals = send(step + 1, operands), totals
-                for seat, values in zip(seats, records, strict=True):
-                    new_totals = record(step, seat, values, new_totals)
-                return list(new_carries), new_sent, new_totals
+                new_carries, operands, new_results = map(list, zip(*taken, strict=True))
+                return new_carries, send(step + 1, operands), new_results
 
-            prepared = product.multiply(step, lambda: gpu.when(seated, prepare_all))
-            return gpu.when(seated, advance_all, state)
+            prepared = product.multiply(step, lambda: gpu.when(seated, meanwhile))
+            return gpu.when(seated, advance_all, (carries, sent, nothing))
 
-        sent = send(jnp.int32(0), first_operands)
-        carries, _, totals = gpu.loop(steps, take_step, (carries, sent, totals))
-        product.close()
-        return carries, totals
+        zeros = [jnp.float32(0)] * 2
+        nothing = [[[zeros] * count_planes(self.plan, target) for target in targets]] * len(seats)
+        sent = gpu.when(seated, lambda: send(jnp.int32(0), first_operands))
+        carries, _, results = gpu.loop(steps, take_step, (carries, sent, nothing))
+        if steps == stream.steps:
+            store(jnp.int32(steps - 1), results, True)
+        product.close(jnp.int32(steps))
+        return carries
 
 
 def by_unit(planes: Sequence[Pair]) -> list[list[Value]]:

@@ -30,10 +30,6 @@ _WORD, _FLOAT = jnp.int32, jnp.float32
 _VECTOR = {1: "b32", 2: "v2.b32", 4: "v4.b32"}
 _TYPE = {"float32": "tf32", "bfloat16": "bf16", "float16": "f16"}
 _COUNTED = "mbarrier::complete_tx::bytes"
-_MAP_TO_PEER = (
-    ".reg .b32 data, count; mapa.shared::cluster.u32 data, $target, $peer; "
-    "mapa.shared::cluster.u32 count, $barrier, $peer;"
-)
 _APPROXIMATE = {
     "tanh": "tanh.approx.f32",
     "exp2": "ex2.approx.ftz.f32",
@@ -203,14 +199,14 @@ class Hardware(Machine):
         )
         self._access(text, barrier=barrier, parity=phase & 1)
 
-    def send(
-        self, peer: Index, target: Shared, words: Sequence[Value], barrier: Shared, where: Condition
-    ) -> None:
-        text = (
-            f"{_MAP_TO_PEER} $guard st.async.shared::cluster.{_COUNTED}.{_VECTOR[len(words)]} "
-            f"[data + {4 * target.offset}], $words, [count + {4 * barrier.offset}];"
-        )
-        self._access(text, where=where, peer=peer, target=target, words=words, barrier=barrier)
+    def _at_peer(self, peer: Index, address: Shared) -> Value:
+        local = self._shared + 4 * (address.index + address.offset)
+        text = "mapa.shared::cluster.u32 $out, $local, $peer;"
+        return ptx(text, [_WORD], pure=True, local=local, peer=peer)[0]
+
+    def send(self, peer: Index, target: Shared, words: Sequence[Value], barrier: Shared) -> None:
+        text = f"st.async.shared::cluster.{_COUNTED}.{_VECTOR[len(words)]} [$to], $words, [$count];"
+        ptx(text, to=self._at_peer(peer, target), words=words, count=self._at_peer(peer, barrier))
 
     def release_to_bulk(self) -> None:
         ptx("fence.proxy.async.shared::cta;")
@@ -219,10 +215,11 @@ class Hardware(Machine):
         self, peer: Index, target: Shared, source: Shared, words: int, barrier: Shared, where: Value
     ) -> None:
         text = (
-            f"{_MAP_TO_PEER} $guard cp.async.bulk.shared::cluster.shared::cta.{_COUNTED} "
-            f"[data + {4 * target.offset}], [$source], {4 * words}, [count + {4 * barrier.offset}];"
+            f"$guard cp.async.bulk.shared::cluster.shared::cta.{_COUNTED} "
+            f"[$to], [$source], {4 * words}, [$count];"
         )
-        self._access(text, where=where, peer=peer, target=target, source=source, barrier=barrier)
+        to, count = self._at_peer(peer, target), self._at_peer(peer, barrier)
+        self._access(text, where=where, to=to, source=source, count=count)
 
     def fetch(
         self, target: Shared, source: Global, words: int, barrier: Shared, where: Condition

@@ -115,7 +115,7 @@ class Machine(abc.ABC):
     def when(
         self, condition: Condition, body: Callable[[], Carry], otherwise: Carry | None = None
     ) -> Carry:
-        """`body()` if `condition`, on which a warp's threads agree, else `otherwise` or zeros."""
+        """`body()` if `condition`, else `otherwise` or zeros. Those who meet in it must agree."""
 
     # Memory
 
@@ -186,9 +186,7 @@ class Machine(abc.ABC):
         """Waits until all the words of the barrier's `phase`-th phase have arrived."""
 
     @abc.abstractmethod
-    def send(
-        self, peer: Index, target: Shared, words: Sequence[Value], barrier: Shared, where: Condition
-    ) -> None:
+    def send(self, peer: Index, target: Shared, words: Sequence[Value], barrier: Shared) -> None:
         """Writes to the shared memory of block `peer` of the cluster, counted by its barrier."""
 
     @abc.abstractmethod

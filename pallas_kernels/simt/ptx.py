@@ -14,30 +14,34 @@ from jax.extend.mlir.dialects import arith, memref
 from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import llvm
 
-from pallas_kernels.simt.machine import Buffer, Value
+from pallas_kernels.simt.machine import Global, Value
 
 # Mosaic keeps a scalar in one register of each thread and never moves it between threads, so the
 # threads are free to hold different values there.
 _SCALAR = plgpu.Layout.WG_SPLAT(())
+_REF = plgpu.RefType()
 _CONSTRAINTS = {"i1": "b", "i32": "r", "i64": "l", "f32": "f"}
 
 
 def inline(
-    emit: Callable[..., Sequence[ir.Value]], results: Sequence[DTypeLike], *operands: Value | Buffer
+    emit: Callable[..., Sequence[ir.Value]], results: Sequence[DTypeLike], *operands: Value | Global
 ) -> list[Value]:
-    """Calls `emit` on the operands' MLIR values, with a buffer's address in place of the buffer."""
-    types = [plgpu.RefType() if isinstance(x, Buffer) else _SCALAR for x in operands]
+    """Calls `emit` on the operands' MLIR values. An address comes without its constant offset."""
+    types = [(_REF, _SCALAR, _SCALAR) if isinstance(x, Global) else _SCALAR for x in operands]
     scalars = [plgpu.ShapeDtypeStruct((), np.dtype(dtype), _SCALAR) for dtype in results]
 
     @plgpu.inline_mgpu(arg_types=types, return_type=scalars)
     def lower(_: Any, *arguments: Any) -> list[mgpu.FragmentedArray]:
-        values = emit(*map(_register, arguments))
+        values = emit(*(_address(*x) if isinstance(x, tuple) else _register(x) for x in arguments))
         return [
             mgpu.FragmentedArray.splat(value, (), is_signed=True if dtype == jnp.int32 else None)
             for value, dtype in zip(values, results, strict=True)
         ]
 
-    return lower(*(x.handle if isinstance(x, Buffer) else x for x in operands))
+    def parts(address: Global) -> tuple[Any, Value, Value]:
+        return address.buffer.handle, jnp.asarray(address.row), jnp.asarray(address.column)
+
+    return lower(*(parts(x) if isinstance(x, Global) else x for x in operands))
 
 
 def ptx(
@@ -45,11 +49,11 @@ def ptx(
 ) -> list[Value]:
     """Runs `text`, in which `$name` stands for an operand and `$out` for the results.
 
-    A Python int becomes an immediate, a list a vector, and a buffer its address. `$out0`, `$out1`
+    A Python int becomes an immediate, and a list a vector. `$out0`, `$out1`
     and so on name single results. Instructions keep their order unless they are `pure`.
     """
     numbers = itertools.count()
-    registers: list[Value | Buffer] = []
+    registers: list[Value | Global] = []
 
     def vector(parts: list[str]) -> str:
         return parts[0] if len(parts) == 1 else "{" + ", ".join(parts) + "}"
@@ -87,8 +91,15 @@ def ptx(
     return inline(emit, results, *registers)
 
 
-def _register(argument: Any) -> ir.Value:
-    if isinstance(argument, mgpu.FragmentedArray):
-        return argument.registers.item()
-    address = memref.extract_aligned_pointer_as_index(argument)
-    return arith.index_cast(ir.IntegerType.get_signless(64), address)
+def _register(scalar: mgpu.FragmentedArray) -> ir.Value:
+    return scalar.registers.item()
+
+
+def _address(ref: Any, row: mgpu.FragmentedArray, column: mgpu.FragmentedArray) -> ir.Value:
+    """Computed outside the assembly, where the compiler can share it and take it out of loops."""
+    wide, size = ir.IntegerType.get_signless(64), mgpu.bytewidth(ref.type.element_type)
+    address = arith.index_cast(wide, memref.extract_aligned_pointer_as_index(ref))
+    for index, stride in (column, size), (row, size * ref.type.shape[-1]):
+        offset = arith.muli(arith.extui(wide, _register(index)), mgpu.c(stride, wide))
+        address = arith.addi(address, offset)
+    return address

@@ -111,6 +111,10 @@ class Simulator(Machine):
         handle, indices = self._locate(target, 4, where, block)
         self.memory[handle] = self.memory[handle].at[indices].add(amount, mode="drop")
 
+    def _require_whole(self, threads: int) -> None:
+        groups = self.running.reshape(-1, threads)
+        self.fault |= (groups != groups[:, :1]).ravel()
+
     def _matrix(self, values: Sequence[Value]) -> jax.Array:
         return jnp.stack(self._each(list(values)), axis=1)
 
@@ -146,9 +150,7 @@ class Simulator(Machine):
     ) -> Carry:
         if condition is True:
             return body()
-        outer, warps = self.running, self._each(condition).reshape(-1, WARP)
-        self.fault |= outer & (warps != warps[:, :1]).ravel()
-        self.running = outer & condition
+        outer, self.running = self.running, self.running & condition
         result = body()
         self.running = outer
         if otherwise is None:
@@ -190,6 +192,7 @@ class Simulator(Machine):
         """Copies are done as soon as they start."""
 
     def shuffle(self, value: Value, lane: Index) -> Value:
+        self._require_whole(WARP)
         value, lane = (x.reshape(-1, WARP) for x in self._each([value, lane % WARP]))
         return jnp.take_along_axis(value, lane, axis=1).ravel()
 
@@ -197,8 +200,7 @@ class Simulator(Machine):
         """A warp's threads are always together."""
 
     def sync_block(self) -> None:
-        blocks = self.running.reshape(self.grid.blocks, -1)
-        self.fault |= (blocks != blocks[:, :1]).ravel()
+        self._require_whole(self.grid.threads)
 
     def sync_cluster(self) -> None:
         self.sync_block()
@@ -213,13 +215,11 @@ class Simulator(Machine):
         [missing] = self.load(barrier)
         self.fault |= missing != 0
 
-    def send(
-        self, peer: Index, target: Shared, words: Sequence[Value], barrier: Shared, where: Condition
-    ) -> None:
-        self.fault |= self.running & where & (peer >= self.grid.cluster)
+    def send(self, peer: Index, target: Shared, words: Sequence[Value], barrier: Shared) -> None:
+        self.fault |= self.running & (peer >= self.grid.cluster)
         block = self.block - self.block % self.grid.cluster + peer
-        self._write(target, self._matrix(words), where, block)
-        self._add(barrier, -len(words), where, block)
+        self._write(target, self._matrix(words), True, block)
+        self._add(barrier, -len(words), True, block)
 
     def release_to_bulk(self) -> None:
         """Writes are visible at once."""
@@ -228,11 +228,9 @@ class Simulator(Machine):
         self, peer: Index, target: Shared, source: Shared, words: int, barrier: Shared, where: Value
     ) -> None:
         def copy(part: Value, _: None) -> None:
-            self.send(
-                peer, target + 4 * part, self.load(source + 4 * part, 4, where), barrier, where
-            )
+            self.send(peer, target + 4 * part, self.load(source + 4 * part, 4), barrier)
 
-        self.loop(words // 4, copy, None)
+        self.when(where, lambda: self.loop(words // 4, copy, None))
 
     def fetch(
         self, target: Shared, source: Global, words: int, barrier: Shared, where: Condition
@@ -264,6 +262,7 @@ class Simulator(Machine):
         def elements(words: Sequence[Value]) -> jax.Array:
             return lax.bitcast_convert_type(self._matrix(words), dtype).astype(jnp.float32)
 
+        self._require_whole(WARP)
         warps = self.thread.size // WARP
         left = elements(a).reshape(warps, 8, 4, 2, 2, -1)  # g, q, half of k, half of the rows
         right = elements(b).reshape(warps, 8, 4, 2, -1)  # column, q, half of k
