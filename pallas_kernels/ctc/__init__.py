@@ -1,0 +1,8 @@
+"""The CTC loss and its gradient, in three launches: `softmax`, `lattice` and `gradient`."""
+
+from pallas_kernels.ctc.gradient import Residuals
+from pallas_kernels.ctc.passes import backward, forward, loss
+from pallas_kernels.ctc.problem import Problem
+from pallas_kernels.ctc.tiling import Tiling, unsupported_reason
+
+__all__ = ["Problem", "Residuals", "Tiling", "backward", "forward", "loss", "unsupported_reason"]

@@ -1,0 +1,79 @@
+"""Hands the occupancy at the middle of a row back to one end, along the shares of the sweep.
+
+Occupancies are plain floats that sum to one, so a frame costs a few multiplications. Each thread
+copies its own shares into a ring in shared memory, several chunks ahead, and no other reads them.
+"""
+
+import jax.numpy as jnp
+
+from pallas_kernels.ctc.chain import DOWN, Chain, State
+from pallas_kernels.ctc.relay import Relay
+from pallas_kernels.ctc.tiling import Tiling
+from pallas_kernels.ctc.warp import from_lane
+from pallas_kernels.simt import WARP, Buffer, Shared, SharedMemory, Value, split_index
+
+
+def reserve_ring(memory: SharedMemory, tiling: Tiling) -> Shared:
+    return memory.reserve(tiling.ring * tiling.chunk * tiling.warps * WARP * 2 * tiling.states)
+
+
+def hand_back(
+    chain: Chain, relay: Relay, states: list[State], shares: Buffer, ring: Shared, occupancy: Buffer
+) -> None:
+    """Writes the occupancy of each label at each frame of this half, in the order of its states."""
+    machine, tiling = chain.machine, chain.tiling
+    words, threads = min(4, 2 * tiling.states), tiling.warps * WARP
+    frame_words = threads * 2 * tiling.states
+    owner = chain.owns(DOWN) & (chain.states[0] <= chain.row.labels)
+
+    def ring_at(turn: Value, step: Value | int) -> list[Shared]:
+        slot = split_index(turn, tiling.ring)[1]
+        first = ring + (slot * (tiling.chunk * frame_words) + machine.thread * words)
+        return [first + step * frame_words + i for i in range(0, frame_words, threads * words)]
+
+    def fetch(turn: Value, _: None) -> None:
+        chunk = chain.chunks - 1 - turn
+
+        def fetch_frame(step: int, _: None) -> tuple[None, None]:
+            sources = chain.shares_at(shares, chunk, step)
+            for target, source in zip(ring_at(turn, step), sources, strict=True):
+                machine.copy_async(target, source, words, chunk >= 0)
+            return None, None
+
+        machine.unrolled(range(tiling.chunk), fetch_frame, None)
+        machine.commit_copies()
+
+    def run_chunk(turn: Value, states: list[State]) -> list[State]:
+        relay.send(chain.chunks + turn, DOWN, states)
+        fetch(turn + (tiling.ring - 1), None)
+        machine.wait_for_copies(tiling.ring - 1)
+        states = relay.receive(chain.chunks + turn, DOWN, states)
+
+        def run_frame(step: int, states: list[State]) -> tuple[list[State], None]:
+            frame, real = chain.frame(chain.chunks - 1 - turn, step)
+            counts = [state.label.astype(jnp.int32) for state in states]
+            for i in range(0, tiling.states, 4):
+                target = occupancy.at(frame, chain.states[0]) + i
+                machine.store(target, counts[i : i + 4], owner & real)
+            parts = [word for at in ring_at(turn, step) for word in machine.load(at, words)]
+            return _retreat(chain, states, machine.unpack(parts)), None
+
+        return machine.unrolled(range(tiling.chunk)[::-1], run_frame, states)[0]
+
+    machine.loop(tiling.ring - 1, fetch, None)
+    machine.loop(chain.chunks, run_chunk, states)
+
+
+def _retreat(chain: Chain, states: list[State], shares: list[Value]) -> list[State]:
+    """The occupancies one frame earlier: the sweep's step, transposed."""
+    stayed = [state.label * share for state, share in zip(states, shares[1::2], strict=True)]
+    arrived = [state.label - part for state, part in zip(states, stayed, strict=True)]
+    above = from_lane(chain.machine, arrived[0], chain.lane + 1)
+    above = jnp.where(chain.lane == WARP - 1, 0.0, above)
+
+    earlier = []
+    for i, left in enumerate([*arrived[1:], above]):
+        blank = states[i].blank + left
+        from_label = jnp.where(chain.repeats[i], states[i].blank, blank) * shares[2 * i]
+        earlier.append(State(blank - from_label, stayed[i] + from_label))
+    return earlier

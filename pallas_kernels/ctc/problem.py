@@ -1,0 +1,45 @@
+"""What every CTC kernel is given, and how a thread reads its row of it."""
+
+from typing import Generic, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.simt import Buffer, Machine, Value
+
+Array = TypeVar("Array", jax.Array, Buffer)
+
+CERTAIN = 2**30  # occupancies are integers, on which this is probability 1
+
+
+class Problem(NamedTuple, Generic[Array]):
+    """Arrays outside a kernel, and buffers inside it."""
+
+    logits: Array  # [B, T, V]
+    labels: Array  # [B, N], N >= 1
+    logit_lengths: Array  # [B]
+    label_lengths: Array  # [B]
+
+
+class Row:
+    """One row of a problem. Lengths and labels are clipped, so no value can lead out of bounds.
+
+    Attributes:
+        frames: How many of its frames are real.
+        labels: How many of its labels are real.
+        middle: The first frame of its second half.
+        start: Where its frames start in a `[B, T, ...]` buffer.
+    """
+
+    def __init__(self, machine: Machine, problem: Problem[Buffer], index: Value) -> None:
+        self._machine, self._problem, self.index = machine, problem, index
+        [frames] = machine.load(problem.logit_lengths.at(0, index))
+        [labels] = machine.load(problem.label_lengths.at(0, index))
+        self.frames = jnp.clip(frames, 0, problem.logits.shape[1])
+        self.labels = jnp.clip(labels, 0, problem.labels.shape[1])
+        self.middle = self.frames >> 1
+        self.start = index * problem.logits.shape[1]
+
+    def label(self, position: Value, where: Value) -> Value:
+        [label] = self._machine.load(self._problem.labels.at(self.index, position), 1, where)
+        return jnp.clip(label, 0, self._problem.logits.shape[2] - 1)

@@ -1,0 +1,98 @@
+"""Probabilities with float32's precision and a logarithm's range.
+
+A sum of logarithms needs an exponential and a logarithm, and at -1e4 has three decimals left. A
+sum of these needs a few ordinary instructions, and keeps seven digits.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_kernels.simt import Machine, Value
+
+LOG2_E = math.log2(math.e)
+
+_FRACTION_BITS = 23
+_ROUNDER = 2.0**_FRACTION_BITS  # floats from here on are whole numbers
+_NEGLIGIBLE = 96.0  # a term this many binary places below another is shifted no further
+
+
+class Scaled(NamedTuple):
+    """`mantissa * 2 ** exponent`. The exponent is a whole float32; zero has -inf, and NaN has NaN.
+
+    The mantissa is always positive. It drifts from 1 by under three bits a frame, so it's enough
+    to normalise it every 16 frames.
+    """
+
+    mantissa: Any
+    exponent: Any
+
+    def times(self, other: "Scaled") -> "Scaled":
+        return Scaled(self.mantissa * other.mantissa, self.exponent + other.exponent)
+
+    def normalized(self) -> "Scaled":
+        """The same number with its mantissa in [1, 2)."""
+        bits = _bits(self.mantissa)
+        excess = (bits >> _FRACTION_BITS) - 127
+        mantissa = _float(bits - (excess << _FRACTION_BITS))
+        return Scaled(mantissa, self.exponent + excess.astype(jnp.float32))
+
+
+ONE = Scaled(np.float32(1), np.float32(0))
+ZERO = Scaled(np.float32(1), np.float32(-np.inf))
+
+
+def select(condition: Value, chosen: Any, otherwise: Any) -> Any:
+    """`jnp.where` for pytrees."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
+
+
+def exp(machine: Machine, x: Value) -> Scaled:
+    """`e ** x`, for any x <= 0."""
+    places = machine.multiply_add(x, -LOG2_E, _ROUNDER) - _ROUNDER
+    fraction = machine.multiply_add(x, LOG2_E, places)
+    # A vast or infinite x leaves rubbish there, which this clips to [-1, 1].
+    fraction = 2 * machine.multiply_add(fraction, 0.5, 0.5, saturate=True) - 1
+    return Scaled(machine.approximate("exp2", fraction), -places)
+
+
+def log(machine: Machine, x: Scaled) -> Value:
+    x = x.normalized()
+    return x.exponent * math.log(2) + machine.function("log", x.mantissa)
+
+
+def ratio(machine: Machine, part: Scaled, whole: Scaled) -> Value:
+    scale = machine.approximate("exp2", part.exponent - whole.exponent)
+    return part.mantissa / whole.mantissa * scale
+
+
+def add(machine: Machine, a: Scaled, b: Scaled) -> Scaled:
+    return add_with_share(machine, a, b)[0]
+
+
+def add_with_share(machine: Machine, a: Scaled, b: Scaled) -> tuple[Scaled, Value]:
+    """`a + b`, and the share of it that `b` gave."""
+    gap = a.exponent - b.exponent  # NaN between two zeros, which shifts neither
+
+    def aligned(mantissa: Value, sign: int) -> Value:
+        behind = machine.multiply_add(gap, sign / _NEGLIGIBLE, 0.0, saturate=True)
+        # Rounding leaves minus the number of places in the low bits; they join the exponent bits.
+        places = _bits(machine.multiply_add(behind, -_NEGLIGIBLE, 1.5 * _ROUNDER))
+        return _float(_bits(mantissa) + (places << _FRACTION_BITS))
+
+    from_b = aligned(b.mantissa, 1)
+    total = aligned(a.mantissa, -1) + from_b
+    share = from_b * machine.approximate("reciprocal", total)
+    return Scaled(total, jnp.maximum(a.exponent, b.exponent)), share
+
+
+def _bits(x: Value) -> Value:
+    return lax.bitcast_convert_type(x, jnp.int32)
+
+
+def _float(bits: Value) -> Value:
+    return lax.bitcast_convert_type(bits, jnp.float32)

@@ -1,0 +1,132 @@
+"""Sums the paths from one end of a row to its middle.
+
+A thread keeps its states in registers, and gets the state below them from the lane below. It reads
+the logits of its own labels, a chunk ahead of their use. What is the same for all states is read
+by one lane for each frame, and handed round.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.ctc import logits, scaled
+from pallas_kernels.ctc.chain import UP, Chain, State
+from pallas_kernels.ctc.relay import Relay
+from pallas_kernels.ctc.scaled import ONE, ZERO, Scaled, select
+from pallas_kernels.ctc.warp import across_warp, from_lane
+from pallas_kernels.simt import Buffer, Value
+
+
+class Frames(NamedTuple):
+    """Where the probabilities come from."""
+
+    logits: Buffer
+    softmax: Buffer
+    blank_id: int
+
+
+class _Fetched(NamedTuple):
+    """The words that a thread reads for one chunk."""
+
+    softmax: list[Value]  # of the frame whose step is this lane's number
+    blank: list[Value]  # likewise
+    labels: list[list[list[Value]]]  # by step, then by state
+
+
+def sweep(chain: Chain, relay: Relay, frames: Frames, shares: Buffer | None) -> list[State]:
+    """The probability of each of this thread's states at the middle, in the lanes that own them.
+
+    For every frame, `shares` gets the part of each state's sum that came from its own label.
+    """
+    machine, owner = chain.machine, chain.owns(UP)
+
+    def run_chunk(chunk: Value, carry: Any) -> Any:
+        states, scale, fetched = carry
+        relay.send(chunk, UP, states)
+        upcoming = _fetch(chain, frames, chunk + 1)
+        emissions, frame_scale = _decode(chain, frames, chunk, fetched)
+        states = relay.receive(chunk, UP, states)
+
+        def run_frame(item: Any, states: list[State]) -> tuple[list[State], None]:
+            step, (blank, labels) = item
+            states, parts = _advance(chain, states, blank, labels)
+            if shares is not None:
+                for i, target in enumerate(chain.shares_at(shares, chunk, step)):
+                    machine.store(target, machine.pack(parts[4 * i : 4 * i + 4]), owner)
+            return states, None
+
+        states, _ = machine.unrolled(list(enumerate(emissions)), run_frame, states)
+        return _times(states, ONE), scale.times(frame_scale).normalized(), upcoming
+
+    start = [State(select(state == 0, ONE, ZERO), ZERO) for state in chain.states]
+    first = _fetch(chain, frames, jnp.int32(0))
+    states, scale, _ = machine.loop(chain.chunks, run_chunk, (start, ONE, first))
+    # The softmax's scales are common to all paths, so they can wait until here.
+    return _times(states, across_warp(machine, Scaled.times, scale))
+
+
+def _advance(
+    chain: Chain, states: list[State], blank: Scaled, labels: list[Scaled]
+) -> tuple[list[State], list[Value]]:
+    """The states one frame on, and two shares for each: of its blank's sum and of its label's."""
+    machine = chain.machine
+    either = [scaled.add_with_share(machine, state.blank, state.label) for state in states]
+    leaving = [
+        select(repeats, state.blank, total)
+        for repeats, state, (total, _) in zip(chain.repeats, states, either, strict=True)
+    ]
+    below = from_lane(machine, leaving[-1], chain.lane - 1)
+    below = below._replace(exponent=jnp.where(chain.lane == 0, ZERO.exponent, below.exponent))
+
+    advanced, shares = [], []
+    for i, arriving in enumerate([below, *leaving[:-1]]):
+        into_blank, blank_share = either[i]
+        into_label, label_share = scaled.add_with_share(machine, arriving, states[i].label)
+        advanced.append(State(into_blank.times(blank), into_label.times(labels[i])))
+        shares += [blank_share, label_share]
+    return advanced, shares
+
+
+def _fetch(chain: Chain, frames: Frames, chunk: Value) -> _Fetched:
+    machine = chain.machine
+
+    def fetch_labels(step: int, _: None) -> tuple[None, list[list[Value]]]:
+        frame, _real = chain.frame(chunk, step)
+        return None, [logits.load(machine, frames.logits.at(frame, c)) for c in chain.classes]
+
+    frame, _ = chain.frame(chunk, jnp.minimum(chain.lane, chain.tiling.chunk - 1))
+    return _Fetched(
+        machine.load(frames.softmax.at(frame), 2),
+        logits.load(machine, frames.logits.at(frame, frames.blank_id)),
+        machine.unrolled(range(chain.tiling.chunk), fetch_labels, None)[1],
+    )
+
+
+def _decode(
+    chain: Chain, frames: Frames, chunk: Value, fetched: _Fetched
+) -> tuple[list[tuple[Scaled, list[Scaled]]], Scaled]:
+    """Each step's `exp(logit - peak)` for the blank and the labels, and this lane's frame's scale.
+
+    Padding is a certain blank, which leaves the starting state alone.
+    """
+    machine = chain.machine
+
+    def emission(words: list[Value], peak: Value) -> Scaled:
+        return scaled.exp(machine, logits.decode(machine, frames.logits, words)[0] - peak)
+
+    peak, scale = machine.unpack(fetched.softmax)
+    real = chain.frame(chunk, chain.lane)[1] & (chain.lane < chain.tiling.chunk)
+    frame = peak, emission(fetched.blank, peak), Scaled(scale, ONE.exponent)
+    peak, blank, frame_scale = select(real, frame, (np.float32(np.inf), ONE, ONE))
+
+    def decode_step(item: Any, _: None) -> tuple[None, tuple[Scaled, list[Scaled]]]:
+        step, labels = item
+        step_peak, step_blank = from_lane(machine, (peak, blank), step)
+        return None, (step_blank, [emission(words, step_peak) for words in labels])
+
+    return machine.unrolled(list(enumerate(fetched.labels)), decode_step, None)[1], frame_scale
+
+
+def _times(states: list[State], factor: Scaled) -> list[State]:
+    return [State(*(part.times(factor).normalized() for part in state)) for state in states]
