@@ -77,11 +77,17 @@ def run_in_chunks(
 
 def _window(array: jax.Array, start: jax.Array, size: int) -> jax.Array:
     """`array[:, start : start + size]`."""
-    axes = lax.GatherDimensionNumbers(tuple(range(array.ndim)), (), (1,))
-    return lax.gather(array, start[None], axes, (len(array), size, *array.shape[2:]), **_IN_BOUNDS)
+    axes = lax.GatherDimensionNumbers(tuple(range(array.ndim)), (), (0, 1))
+    shape = (len(array), size, *array.shape[2:])
+    return lax.gather(array, _corner(start), axes, shape, **_IN_BOUNDS)
 
 
 def _add_window(array: jax.Array, start: jax.Array, window: jax.Array) -> jax.Array:
     """`array` with `window` added to the steps from `start` on."""
-    axes = lax.ScatterDimensionNumbers(tuple(range(array.ndim)), (), (1,))
-    return lax.scatter_add(array, start[None], window, axes, **_IN_BOUNDS)
+    axes = lax.ScatterDimensionNumbers(tuple(range(array.ndim)), (), (0, 1))
+    return lax.scatter_add(array, _corner(start), window, axes, **_IN_BOUNDS)
+
+
+def _corner(start: jax.Array) -> jax.Array:
+    """Row 0 is spelled out, since XLA transposes an array whose indexed axes don't come first."""
+    return jnp.stack([jnp.zeros_like(start), start])

@@ -20,7 +20,7 @@ def on_each_device(function: Callable[[Any, Any], Any], shared: Any, rows: Any) 
     shardings = [jax.typeof(leaf).sharding for leaf in jax.tree.leaves((rows, shared))]
     split = [sharding for sharding in shardings if any(sharding.spec)]
     if not split:
-        return function(*_varying_alike((shared, rows)))
+        return function(*varying_alike((shared, rows)))
 
     mesh = split[0].mesh
     row_specs = (sharding.spec for sharding in shardings[: len(jax.tree.leaves(rows))])
@@ -31,7 +31,7 @@ def on_each_device(function: Callable[[Any, Any], Any], shared: Any, rows: Any) 
         for tree, spec in zip((shared, rows), specs, strict=True)
     )
     return jax.shard_map(
-        lambda *arguments: function(*_varying_alike(arguments)),
+        lambda *arguments: function(*varying_alike(arguments)),
         mesh=mesh,
         in_specs=specs,
         out_specs=specs[1],
@@ -39,7 +39,7 @@ def on_each_device(function: Callable[[Any, Any], Any], shared: Any, rows: Any) 
     )(shared, rows)
 
 
-def _varying_alike(tree: Any) -> Any:
+def varying_alike(tree: Any) -> Any:
     """Inside `shard_map`, makes every leaf vary over each mesh axis that any leaf varies over."""
     axes = frozenset().union(*map(_varying_axes, jax.tree.leaves(tree)))
 

@@ -1,7 +1,5 @@
-"""`run`: checks its arguments, and brings them to one flat, batch-major form."""
+"""`run`: checks its arguments, turns lengths into a mask, and marks rows with bad lengths."""
 
-import dataclasses
-import math
 from typing import Any
 
 import jax
@@ -9,7 +7,6 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jrnn import _checks
-from jrnn._checks import Shape
 from jrnn.cells._cell import EMBED_FIRST
 from jrnn.cells._layer import (
     Layer,
@@ -23,6 +20,7 @@ from jrnn.cells._layer import (
 )
 from jrnn.cells._precision import is_float, matmul_type, state_type
 from jrnn.recurrence._engines import Call, Direction
+from jrnn.recurrence._layout import Layout
 from jrnn.recurrence._sweep import where_rows
 from jrnn.recurrence._walk import run_layer
 
@@ -91,7 +89,7 @@ def run(
     if dropout_key is not None:
         dropout_key = _checks.random_key("dropout_key", dropout_key)
     xs = _checks.floats("xs", xs, EMBED_FIRST)
-    layout = _Layout.of(xs, _checks.flag("time_major", time_major))
+    layout = Layout.of(xs, _checks.flag("time_major", time_major))
     params = checked_params(layer, params, _checks.size("the last axis of xs", xs.shape[-1]))
     dtype = matmul_type(dtype, xs, params)
     mask = layout.checked_steps("mask", mask, "a real step")
@@ -100,7 +98,8 @@ def run(
     valid = None
     if lengths is not None:
         lengths, valid = _checks.lengths("lengths", lengths, layout.batch, layout.steps, of="xs")
-        inside = jnp.arange(layout.steps, dtype=jnp.int32)[None] < layout.flatten(lengths)[:, None]
+        lengths, valid = jax.tree.map(layout.flatten, (lengths, valid))
+        inside = jnp.arange(layout.steps, dtype=jnp.int32)[None] < lengths[:, None]
         mask = inside if mask is None else mask & inside
         resets = None if resets is None else resets & inside
 
@@ -109,7 +108,7 @@ def run(
         state = fresh_state(layer, (layout.rows,), state_type(dtype))
     else:
         state = checked_state(layer, state, layout.batch, state_type(dtype))
-        state = jax.tree.map(layout.flatten, _cleared(state, valid))
+        state = _cleared(jax.tree.map(layout.flatten, state), valid)
 
     call = Call(mask, resets, dtype, checkpoint_every, implementation)
     direction = Direction(params, state, dropout_key, reverse)
@@ -118,9 +117,9 @@ def run(
     if valid is not None:
         # All steps of a bad row are masked, which stops its gradient. So adding NaN is enough, and
         # unlike a select it costs the backward pass nothing.
-        ys += jnp.where(layout.flatten(valid), 0, jnp.nan).astype(dtype)[:, None, None]
-    state = _checks.spoil_rows(jax.tree.map(layout.unflatten, state), valid)
-    return state, layout.unflatten_steps(ys)
+        ys += jnp.where(valid, 0, jnp.nan).astype(dtype)[:, None, None]
+        state = _checks.spoil_rows(state, valid)
+    return jax.tree.map(layout.unflatten, state), layout.unflatten_steps(ys)
 
 
 def _cleared(state: State, valid: jax.Array | None) -> State:
@@ -128,47 +127,3 @@ def _cleared(state: State, valid: jax.Array | None) -> State:
     if valid is None:
         return state
     return jax.tree.map(lambda leaf: where_rows(valid, leaf, 0) if is_float(leaf) else leaf, state)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Layout:
-    """The caller's axes, and the way to and from the `[B, T, ...]` that the engines take."""
-
-    batch: Shape
-    steps: int
-    time_major: bool
-
-    @classmethod
-    def of(cls, xs: jax.Array, time_major: bool) -> "_Layout":
-        axes = "[T, ..., D]" if time_major else "[..., T, D]"
-        _checks.min_rank("xs", xs, 2, axes, "For one feature a step, pass xs[..., None].")
-        if time_major:
-            return cls(xs.shape[1:-1], xs.shape[0], time_major)
-        return cls(xs.shape[:-2], xs.shape[-2], time_major)
-
-    @property
-    def rows(self) -> int:
-        return math.prod(self.batch)
-
-    def flatten(self, array: jax.Array) -> jax.Array:
-        return array.reshape(self.rows, *array.shape[len(self.batch) :])
-
-    def unflatten(self, array: jax.Array) -> jax.Array:
-        return array.reshape(*self.batch, *array.shape[1:])
-
-    def flatten_steps(self, array: jax.Array) -> jax.Array:
-        return self.flatten(jnp.moveaxis(array, 0, len(self.batch)) if self.time_major else array)
-
-    def unflatten_steps(self, array: jax.Array) -> jax.Array:
-        array = self.unflatten(array)
-        return jnp.moveaxis(array, len(self.batch), 0) if self.time_major else array
-
-    def checked_steps(self, name: str, value: Any, meaning: str) -> jax.Array | None:
-        """An optional argument with one boolean a step, as `[B, T]`."""
-        if value is None:
-            return None
-        value = _checks.array(name, value)
-        expected = (self.steps, *self.batch) if self.time_major else (*self.batch, self.steps)
-        fix = f"Pass {name}.T." if value.shape == expected[::-1] else ""
-        _checks.shape(name, value, expected, f"xs has steps of shape {expected}", fix)
-        return self.flatten_steps(_checks.booleans(name, value, meaning))

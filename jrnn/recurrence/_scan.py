@@ -12,7 +12,7 @@ from jrnn.cells._cell import Cell, overrides_step
 from jrnn.cells._gated import GatedCell, hidden_of
 from jrnn.cells._layer import Params, State, fresh_state, takes_dtype
 from jrnn.cells._precision import cast_floats, state_type
-from jrnn.recurrence._devices import on_each_device
+from jrnn.recurrence._devices import on_each_device, varying_alike
 from jrnn.recurrence._sweep import Sweep, where_rows
 
 
@@ -74,11 +74,12 @@ def _like(expected: Any, result: Any, source: str) -> Any:
     template = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), expected)
     fix = "A step keeps the layout of initial_state, and its output has output_size units."
     result = _checks.tree(source, result, template, "the next step", fix)
-    return jax.tree.map(
+    result = jax.tree.map(
         lambda leaf, like: leaf if leaf.dtype == like.dtype else leaf.astype(like.dtype),
         result,
         template,
     )
+    return varying_alike((result, expected))[0]
 
 
 def _swap_batch_and_time(array: jax.Array) -> jax.Array:

@@ -1,0 +1,121 @@
+"""Cells that users write: which engine they get, and what they are told when they slip."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jrnn
+from tests.recurrence import reference
+from tests.recurrence.helpers import DirectionCell, MinimalCell, TraceCell, normal, random_params
+from tests.support import assert_close
+
+XS = normal(2, 5, 3)
+
+
+def decision(cell):
+    (only,) = jrnn.explain(jrnn.run, cell, random_params(cell, 3), XS)
+    return only
+
+
+class Doubled(jrnn.ElmanCell):
+    def step(self, params, state, x, *, dtype=None):
+        state, y = super().step(params, state, x, dtype=dtype)
+        return state, 2 * y
+
+
+def test_subclasses_are_frozen_and_compare_by_class_and_fields():
+    assert len({MinimalCell(4), MinimalCell(4), MinimalCell(5), jrnn.ElmanCell(4)}) == 3
+    assert len({TraceCell(4), TraceCell(4, 0.5), TraceCell(4, decay=0.1)}) == 2
+    assert dataclasses.replace(MinimalCell(4), use_bias=False) == MinimalCell(4, use_bias=False)
+    with pytest.raises(AttributeError):
+        MinimalCell(4).hidden_size = 5
+
+
+def test_unit_params_are_kept_in_params():
+    shapes = {name: value.shape for name, value in random_params(TraceCell(4), 3).items()}
+    assert shapes == {
+        "input_kernel": (3, 8),
+        "recurrent_kernel": (4, 8),
+        "bias": (8,),
+        "gain": (4,),
+    }
+
+
+@pytest.mark.parametrize("cell", [MinimalCell(4), TraceCell(4)], ids=repr)
+def test_a_gated_cell_gets_the_kernel(cell, kernels):
+    assert decision(cell).implementation == "pallas"
+
+
+@pytest.mark.parametrize(
+    ("cell", "reason"),
+    [
+        (Doubled(4), "Doubled overrides step"),
+        (jrnn.LSTMCell(4, projection_size=2), "projection_size"),
+        (jrnn.LSTMCell(4, layer_norm=True), "layer_norm"),
+        (jrnn.GRUCell(4, layer_norm=True), "layer_norm"),
+        (jrnn.GRUCell(4, reset_after=False), "reset_after=False"),
+    ],
+)
+def test_a_gated_cell_that_loses_the_kernel_says_why(cell, reason, kernels):
+    assert reason in decision(cell).reason
+    params = random_params(cell, 3)
+    with pytest.warns(jrnn.FallbackWarning, match=reason):
+        jax.eval_shape(lambda: jrnn.run(cell, params, XS))
+    with pytest.raises(jrnn.UnsupportedError, match=reason):
+        jrnn.run(cell, params, XS, implementation="pallas")
+
+
+@pytest.mark.parametrize("cell", [DirectionCell(4), jrnn.LMUCell(4, order=2, theta=5)])
+def test_other_cells_take_scan_without_a_warning(cell, kernels):
+    assert "not a GatedCell" in decision(cell).reason
+    params = random_params(cell, 3)
+    jax.eval_shape(lambda: jrnn.run(cell, params, XS))
+
+
+def test_an_overridden_step_is_what_runs():
+    params = random_params(Doubled(4), 3)
+    state, ys = reference.run(jrnn.ElmanCell(4), params, XS)
+    assert_close(jrnn.run(Doubled(4), params, XS, implementation="scan"), (state, 2 * ys))
+
+
+def test_recurrent_dropout_is_not_silently_lost_in_an_overridden_step():
+    cell, key = Doubled(4, recurrent_dropout=0.5), jax.random.key(0)
+    with pytest.raises(ValueError, match="recurrent_dropout can't reach"):
+        jrnn.run(cell, random_params(cell, 3), XS, dropout_key=key, implementation="scan")
+
+
+def test_an_initializer_may_use_numpy():
+    def spectral(key, shape, dtype):
+        matrix = np.asarray(jax.random.uniform(key, shape, dtype))
+        return matrix / np.abs(np.linalg.eigvals(matrix)).max()
+
+    cell = jrnn.ElmanCell(4, kernel_init=jax.nn.initializers.ones, recurrent_kernel_init=spectral)
+    params = cell.init(jax.random.key(0), 3)
+    result = jax.jit(lambda xs: jrnn.run(cell, params, xs, implementation="scan"))(XS)
+    assert_close(result, reference.run(cell, params, XS))
+
+
+@pytest.mark.parametrize(
+    ("members", "error", "message"),
+    [
+        ({"num_gates": None}, TypeError, "Faulty.num_gates must be an integer"),
+        ({"gates": lambda self, p, s, x, h: (s, s)}, TypeError, r"gates\(\) must be an array"),
+        ({"gates": lambda self, p, s, x, h: s[:, :1]}, jrnn.ShapeError, r"gates\(\) has shape"),
+        ({"step": lambda self, p, s, x: s}, TypeError, r"step\(\) must be a tuple of 2"),
+        ({"step": lambda self, p, s, x: (s, x)}, jrnn.ShapeError, r"step\(\)\[1\] has shape"),
+        ({"init_unit_params": lambda *_: {"bias": jnp.ones(4)}}, ValueError, "name that is taken"),
+        ({"init_unit_params": lambda *_: {"a": jnp.ones(3)}}, jrnn.ShapeError, "has 4 units"),
+        ({"initial_state": lambda *_: jnp.ones(4)}, jrnn.ShapeError, "begin with the batch shape"),
+        ({"initial_state": lambda *_: (jnp.ones((2, 4)),)}, TypeError, "with a field h"),
+    ],
+)
+def test_a_faulty_cell_is_told_what_is_wrong(members, error, message):
+    def attempt():
+        cell = type("Faulty", (MinimalCell,), members)(4)
+        return jrnn.run(cell, cell.init(jax.random.key(0), 3), XS, implementation="scan")
+
+    with pytest.raises(error, match=message):
+        jax.eval_shape(attempt)
