@@ -1,4 +1,4 @@
-"""Strict JAX settings, the --gpu option, and the fixture that runs a test on both engines."""
+"""Strict JAX settings, the command-line options, and the fixture for both implementations."""
 
 import contextlib
 import os
@@ -14,9 +14,11 @@ CPU_DEVICES = 4
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run on a GPU, and fail without one")
+    parser.addoption("--slow", action="store_true", help="run the tests marked slow too")
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: slow to compile on a CPU; needs --slow or --gpu")
     jax.config.update("jax_numpy_rank_promotion", "raise")
     jax.config.update("jax_numpy_dtype_promotion", "strict")
     jax.config.update("jax_num_cpu_devices", CPU_DEVICES)
@@ -29,11 +31,12 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--gpu"):
-        config.hook.pytest_deselected(
-            items=[item for item in items if item.get_closest_marker("gpu")]
-        )
-        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+    if config.getoption("--gpu"):
+        return
+    unwanted = {"gpu"} if config.getoption("--slow") else {"gpu", "slow"}
+    dropped = {item for item in items if any(mark.name in unwanted for mark in item.iter_markers())}
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture

@@ -10,19 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import jrnn
-from tests.transforms import stand_in
 
 B, T, D, H, V, N = 8, 4, 3, 6, 5, 2
-CELL = jrnn.LSTMCell(H)
 COLLECTIVE = re.compile(
     r"= (.*?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-[a-z]+)(?:-start)?\("
 )
-
-
-def compile_quickly(lowered):
-    """On a CPU, leaves out LLVM's optimisations: at these sizes they only take time."""
-    on_cpu = jax.default_backend() == "cpu"
-    return lowered.compile({"xla_backend_optimization_level": 0} if on_cpu else None)
 
 
 def normal_like(shapes, seed):
@@ -52,7 +44,7 @@ class Problem:
 
         # Compiled ahead, so that no context that a test enters has it compiled again.
         with jax.default_matmul_precision("highest"):
-            return compile_quickly(plain.lower(self.weights, np.ones(B, np.float32)))
+            return plain.lower(self.weights, np.ones(B, np.float32)).compile()
 
     @functools.cached_property
     def direction(self):
@@ -64,12 +56,12 @@ class Problem:
         gradient = jax.grad(lambda w: self.losses("scan", w, self.xs, self.extras).sum())
         product = jax.jit(lambda w: jax.jvp(gradient, (w,), (self.direction,))[1])
         with jax.default_matmul_precision("highest"):
-            return compile_quickly(product.lower(self.weights))(self.weights)
+            return product(self.weights)
 
 
-def run_losses(implementation, weights, xs, extras):
-    state, ys = jrnn.run(CELL, weights, xs, **extras, implementation=implementation)
-    return jnp.sin(ys).sum((1, 2)) + (state.c**2).sum(1)
+def run_losses(cell, implementation, weights, xs, extras):
+    state, ys = jrnn.run(cell, weights, xs, **extras, implementation=implementation)
+    return jnp.sin(ys).sum((1, 2)) + sum((part**2).sum(1) for part in jax.tree.leaves(state))
 
 
 def ctc_losses(implementation, weights, xs, extras):
@@ -77,29 +69,20 @@ def ctc_losses(implementation, weights, xs, extras):
     return jrnn.ctc_loss(logits, **extras, implementation=implementation)
 
 
-def stand_in_losses(implementation, weights, xs, extras):
-    return jnp.sin(stand_in.layer(weights, xs, extras, implementation)["y"]).sum(1)
-
-
 @functools.cache
 def problem(name):
     lengths = np.array([4, 3, 4, 0, 2, 4, 1, 3], np.int32)
     if name == "run":
-        losses, xs = run_losses, np.empty((B, T, D))
-        weights = jax.eval_shape(lambda: CELL.init(jax.random.key(0), D))
+        # A simulated kernel takes the longer to compile, the more gates it has.
+        cell = (jrnn.LSTMCell if jax.default_backend() == "gpu" else jrnn.ElmanCell)(H)
+        losses, xs = functools.partial(run_losses, cell), np.empty((B, T, D))
+        weights = jax.eval_shape(lambda: cell.init(jax.random.key(0), D))
         extras = {"lengths": lengths, "resets": np.arange(B * T).reshape(B, T) % 7 == 2}
-    elif name == "ctc_loss":
+    else:
         losses, xs = ctc_losses, np.empty((B, T, V))
         weights = {"scale": np.empty(V), "shift": np.empty(V)}
         labels = (np.arange(B * N, dtype=np.int32).reshape(B, N) ** 2) % (V - 1) + 1
         extras = {"labels": labels, "logit_lengths": lengths, "label_lengths": (lengths + 1) // 2}
-    else:
-        losses, xs, weights, extras = (
-            stand_in_losses,
-            np.empty((B, D)),
-            np.empty((D, H)),
-            lengths > 0,
-        )
     return Problem(losses, normal_like(weights, seed=1), normal_like(xs, seed=2), extras)
 
 

@@ -39,6 +39,7 @@ def printed_losses(output, method):
     return np.array(re.findall(rf"{method} step \d+: loss (\S+)", output), float)
 
 
+@pytest.mark.slow
 def test_pmap(losses_on_one_device, capsys):
     data_parallel.main([*ARGUMENTS, "--method", "pmap"])
     assert_close(printed_losses(capsys.readouterr().out, "pmap"), losses_on_one_device)

@@ -1,0 +1,173 @@
+"""The choice of implementation, the warning when it is the slow one, and `explain`."""
+
+import types
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jrnn
+from jrnn import _dispatch
+
+CELL = jrnn.LSTMCell(4)
+XS = np.ones((2, 5, 3), np.float32)
+LABELS = np.ones((2, 1), np.int32)
+
+
+def abstract_params(layer):
+    return jax.eval_shape(lambda: layer.init(jax.random.key(0), 3))
+
+
+def trace_run(layer, **options):
+    jax.eval_shape(lambda params: jrnn.run(layer, params, XS, **options), abstract_params(layer))
+
+
+def choose(requested=None, reason=None, **options):
+    return _dispatch.choose(
+        "run", layer=CELL, shape=XS.shape, requested=requested, reason=lambda: reason, **options
+    )
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """Makes the default device look like a GPU, and JAX like some version."""
+
+    def pretend(capability="9.0", version=(0, 11, 2)):
+        device = types.SimpleNamespace(
+            platform="gpu", compute_capability=capability, device_kind="Some GPU"
+        )
+        monkeypatch.setattr(_dispatch, "_default_device", lambda: device)
+        monkeypatch.setattr(jax, "__version_info__", version)
+
+    return pretend
+
+
+def test_the_kernel_is_taken_where_it_applies(pretend):
+    pretend()
+    assert [choose(each) for each in (None, "pallas", "scan")] == ["pallas", "pallas", "scan"]
+
+
+@pytest.mark.parametrize(
+    ("machine", "reason", "message"),
+    [
+        ({}, "it is too wide", r"LSTMCell\(hidden_size=4\).*it is too wide"),
+        ({"capability": "8.0"}, None, "compute capability 9.0.*Some GPU"),
+        ({"capability": "gfx90a"}, None, "need a CUDA GPU"),
+        ({"version": (0, 10, 2)}, None, "JAX 0.11.2 or newer"),
+    ],
+)
+def test_on_a_gpu_no_fallback_is_silent(pretend, machine, reason, message):
+    pretend(**machine)
+    with pytest.warns(jrnn.FallbackWarning, match=message):
+        assert choose(None, reason) == "scan"
+    with pytest.raises(jrnn.UnsupportedError, match=message):
+        choose("pallas", reason)
+    assert choose("scan", reason) == "scan"
+
+
+def test_a_layer_that_never_has_a_kernel_gets_no_warning(pretend):
+    pretend()
+    assert choose(None, "it is no GatedCell", expects_kernel=False) == "scan"
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+def test_the_cpu_takes_scan_without_a_warning(by_name):
+    with jax.default_device("cpu" if by_name else jax.devices("cpu")[0]):
+        assert choose() == "scan"
+        with pytest.raises(jrnn.UnsupportedError, match="default device is a CPU"):
+            choose("pallas")
+
+
+def test_an_unknown_implementation_is_refused():
+    with pytest.raises(ValueError, match=r"implementation must be.*cudnn"):
+        choose("cudnn")
+
+
+def test_one_cause_gives_one_warning_at_the_callers_line(kernels):
+    layer = jrnn.Stack([jrnn.Bidirectional(jrnn.LSTMCell(4, layer_norm=True))] * 2)
+    for _ in range(2):
+        with pytest.warns(jrnn.FallbackWarning, match="layer_norm") as caught:
+            trace_run(layer)
+        assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_warning_turned_into_an_error_is_raised_every_time(kernels):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for _ in range(2):
+            with pytest.raises(jrnn.FallbackWarning):
+                choose(None, "it is too wide")
+
+
+def test_explain_gives_distinct_decisions_in_order(implementation):
+    first, second = jrnn.GRUCell(3), jrnn.LSTMCell(4)
+    layer = jrnn.Stack([first, first, second])
+
+    def model(params, xs):
+        _, ys = jrnn.run(layer, params, xs, implementation=implementation)
+        return jrnn.ctc_loss(ys, LABELS, implementation=implementation)
+
+    decisions = jrnn.explain(model, abstract_params(layer), XS)
+    assert [(each.operation, each.layer, each.shape) for each in decisions] == [
+        ("run", first, (2, 5, 3)),
+        ("run", second, (2, 5, 3)),
+        ("ctc_loss", None, (2, 5, 4)),
+    ]
+    assert {each.implementation for each in decisions} == {implementation}
+
+
+def test_explain_prints_a_line_a_decision_and_never_warns(kernels):
+    layer = jrnn.Stack([CELL, jrnn.LSTMCell(4, layer_norm=True)])
+    fused, plain = str(jrnn.explain(jrnn.run, layer, abstract_params(layer), XS)).splitlines()
+    assert fused == "run of LSTMCell(hidden_size=4) on (2, 5, 3): pallas (the fused kernel applies)"
+    assert ": scan (" in plain
+    assert "layer_norm" in plain.split(": scan")[1]
+
+
+def test_explain_sees_through_a_warm_jit_and_leaves_it_warm():
+    traces = []
+
+    @jax.jit
+    @jax.checkpoint
+    def loss(logits):
+        traces.append(None)
+        return jrnn.ctc_loss(logits, LABELS, implementation="scan")
+
+    loss.trace(XS)
+    assert [len(jrnn.explain(loss, XS)) for _ in range(2)] == [1, 1]
+    loss.trace(XS)
+    assert len(traces) == 3
+
+
+def test_explain_makes_only_arrays_abstract():
+    def function(batch, size, *, name, key):
+        assert all(isinstance(each, jax.core.Tracer) for each in (batch["xs"], key))
+        assert (batch["ids"].tolist(), batch["lengths"], size, name) == (["a"], [5, 2], 3, "b")
+        return object()
+
+    batch = {"xs": XS, "ids": np.array(["a"]), "lengths": [5, 2]}
+    decisions = jrnn.explain(function, batch, 3, name="b", key=jax.random.key(0))
+    assert decisions == []
+    assert "no call" in str(decisions)
+
+
+def test_explain_leaves_nnx_modules_as_they_were():
+    model = jrnn.nnx.GRU(3, 3, num_layers=2, dropout=0.5, implementation="scan", rngs=nnx.Rngs(0))
+    before = jax.tree.leaves(model)
+
+    @nnx.jit
+    def step(model, xs):
+        return nnx.grad(lambda model: jnp.sum(model(xs)[1]))(model)
+
+    for arguments in [(model,), (model.__call__,), (step, model)]:
+        (decision,) = jrnn.explain(*arguments, XS)
+        assert decision.layer == jrnn.GRUCell(3)
+    assert all(a is b for a, b in zip(jax.tree.leaves(model), before, strict=True))
+
+
+def test_explain_refuses_a_result_in_place_of_a_function():
+    with pytest.raises(TypeError, match="fn must be callable"):
+        jrnn.explain(XS)

@@ -1,0 +1,51 @@
+"""`run` and `ctc_loss`, on both implementations, under every transform in table.py."""
+
+import functools
+
+import jax
+import pytest
+
+from jrnn import _dispatch
+from tests.support import assert_close
+from tests.transforms.problems import B, assert_only_sums_weights, problem
+from tests.transforms.table import TABLE
+
+# Compiling is what takes time, so the other rows wait for --slow or --gpu.
+QUICK = {
+    "scan": TABLE.keys() - {"grad_of_grad", "grad_of_shard_map"},
+    "pallas": {"per_example_gradients", "auto_sharding"},
+}
+CASES = [
+    pytest.param(name, transform, marks=() if transform in quick else pytest.mark.slow)
+    for name, quick in QUICK.items()
+    for transform in TABLE
+]
+
+
+@pytest.mark.parametrize(("implementation", "transform"), CASES, indirect=["implementation"])
+@pytest.mark.parametrize("operation", ["run", "ctc_loss"])
+def test_transform_equals_the_plain_call(operation, transform, implementation, lowered):
+    row, case = TABLE[transform], problem(operation)
+    function, arguments, expected = row.build(functools.partial(case.losses, implementation), case)
+    staged = function if hasattr(function, "lower") else jax.jit(function)
+    compiled = staged.lower(*arguments).compile()
+
+    assert_close(compiled(*arguments), expected)
+    assert set(lowered) == (row.kernels if implementation == "pallas" else set())
+    if jax.default_backend() == "gpu":
+        assert ("mosaic_gpu" in compiled.as_text()) == (implementation == "pallas")
+    if row.data_parallel and jax.device_count() >= 4:
+        assert_only_sums_weights(compiled.as_text(), case.weights)
+        assert all(rows < B for (rows,) in lowered.values())
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need JAX 0.11.2")
+@pytest.mark.parametrize("transform", ["shard_map_of_grad", "explicit_sharding"])
+@pytest.mark.parametrize("operation", ["run", "ctc_loss"])
+def test_sharded_steps_lower_for_cuda(operation, transform, monkeypatch):
+    monkeypatch.setattr(_dispatch, "_platform_reason", lambda: None)
+    case = problem(operation)
+    function, arguments, _ = TABLE[transform].build(functools.partial(case.losses, None), case)
+    program = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+    assert "mosaic_gpu" in program
+    assert "all_gather" not in program
