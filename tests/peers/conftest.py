@@ -1,0 +1,5 @@
+"""Settings for the tests that import other frameworks."""
+
+import os
+
+os.environ["KERAS_BACKEND"] = "jax"
