@@ -23,7 +23,8 @@ class CTCAlignment(NamedTuple):
         starts: The first frame of each label, int32 `[B, N]`; -1 in the padding.
         ends: One past the last frame of each label, likewise.
 
-    Example:
+    Examples:
+        >>> import jax.numpy as jnp, jrnn
         >>> alignment = jrnn.ctc_align(jnp.eye(3), [1, 2])
         >>> (alignment.ends - alignment.starts).tolist()
         [1, 1]
@@ -57,7 +58,8 @@ def ctc_align(
         are padded with -1. Where no path spells the labels, the score is -inf and all integers are
         -1. With a NaN in a real frame, or a bad traced length or label, the score is NaN.
 
-    Example:
+    Examples:
+        >>> import jax, jax.numpy as jnp, jrnn
         >>> logits = jax.nn.one_hot(jnp.array([[0, 1, 1, 0, 2]]), 3)
         >>> alignment = jrnn.ctc_align(logits, [[1, 2]])
         >>> alignment.path.tolist(), alignment.starts.tolist(), alignment.ends.tolist()
@@ -85,7 +87,7 @@ def _align_row(
         path=jnp.where(
             real_steps(len(logits), logit_length) & possible, lattice.classes[columns], -1
         ),
-        scores=jnp.where(possible | jnp.isnan(score), score, -jnp.inf),
+        scores=jnp.where(possible, score, -jnp.inf),
         starts=jnp.where(has_span, starts[1:], -1),
         ends=jnp.where(has_span, ends[1:], -1),
     )

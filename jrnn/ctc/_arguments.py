@@ -66,14 +66,11 @@ def check_labels(
 ) -> tuple[Frames, Labels]:
     """Checks labels against their frames. A row with any bad traced value is emptied of both."""
     ids = check_sequences("labels", labels, frames.batch_shape, like="logits")
-    if label_lengths is None:
-        label_lengths = np.full(frames.batch_shape, ids.shape[-1])
-    label_lengths = _checks.integers("label_lengths", label_lengths)
     lengths, valid = check_lengths("label_lengths", label_lengths, ids.shape, of="labels")
 
     classes = frames.logits.shape[-1]
-    known_ids, known_lengths = _checks.concrete(ids), _checks.concrete(label_lengths)
-    if known_ids is not None and known_lengths is not None:
+    if valid is None and (known_ids := _checks.concrete(ids)) is not None:
+        known_lengths = np.asarray(ids.shape[-1] if label_lengths is None else label_lengths)
         _refuse_bad_labels(known_ids, known_lengths, classes, frames.blank_id)
     if isinstance(ids, np.ndarray) and ids.itemsize == 8:  # JAX would keep only the low 32 bits
         ids = np.where(ids < classes, ids.astype(np.int64).clip(-1), -1)

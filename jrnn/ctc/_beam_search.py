@@ -46,9 +46,10 @@ def ctc_beam_search(
         entries have score -inf and length 0. A row with a NaN in a real frame, or with a bad traced
         length, has scores NaN and all integers -1.
 
-    Example:
+    Examples:
         The best path is two blanks, but three paths spell `[1]`, and together they are likelier.
 
+        >>> import jax.numpy as jnp, jrnn
         >>> logits = jnp.log(jnp.array([[0.6, 0.4], [0.6, 0.4]]))
         >>> beams = jrnn.ctc_beam_search(logits, beam_width=2)
         >>> beams.labels.tolist(), [round(p, 2) for p in jnp.exp(beams.scores).tolist()]
@@ -74,95 +75,110 @@ class _Beam(NamedTuple):
     node: Array  # its number in the trie
     parent: Array  # the number of the prefix without its last label
 
+    def ready_for(self, label: Array) -> Array:
+        """The paths that may take `label` next: a repeat needs a blank between."""
+        return jnp.where(label == self.last, self.on_blank, self.total)
+
+    def has_parent(self, nodes: Array) -> Array:
+        """Whether each entry in use is a child of each of `nodes [1, K]`, `[W, K]`."""
+        return (self.parent[:, None] == nodes) & (self.total[:, None] > -jnp.inf)
+
 
 class _Frame(NamedTuple):
     log_probs: Array  # [V]
-    labels: Array  # [K]: the likeliest classes other than the blank, best first
-    label_log_probs: Array  # [K]
+    labels: Array  # [C]: the label that each candidate for growth adds
+    label_log_probs: Array  # [C]
     unused_nodes: Array  # [W]
 
 
 def _search_row(logits: Array, length: Array, *, blank_id: int, width: int) -> CTCDecoding:
     frames, classes = logits.shape
     log_probs = log_probabilities(logits, length, blank_id)
+    growing, ranks = _worth_growing(width, classes)
     without_blank = jnp.where(jnp.arange(classes)[None] == blank_id, -jnp.inf, log_probs)
-    label_log_probs, labels = lax.top_k(without_blank, min(classes, width + 1))
+    best_log_probs, best_labels = lax.top_k(without_blank, int(ranks.max()) + 1)
+    labels = best_labels[:, ranks]
     unused_nodes = ROOT + 1 + jnp.arange(frames * width, dtype=jnp.int32).reshape(frames, width)
 
-    nothing = jnp.full_like(log_probs, -jnp.inf, shape=width)
-    certain, no_label = nothing.at[0].set(0), jnp.full_like(nothing, NO_LABEL, jnp.int32)
-    start = _Beam(certain, certain, nothing, no_label, jnp.full_like(no_label, ROOT), no_label)
-    (beam, _), (sources, emitted, offsets) = lax.scan(
-        functools.partial(_step, blank_id),
-        (start, Trie.empty(frames * width + 1, classes, like=log_probs)),
-        _Frame(log_probs, labels, label_log_probs, unused_nodes),
+    # A carry must be mapped and sharded like the steps from the start, so it is made from them.
+    zeros = jnp.full(width, 0 * labels.sum(dtype=jnp.int32))
+    nothing, no_label = zeros.astype(log_probs.dtype) - jnp.inf, zeros + NO_LABEL
+    certain = nothing.at[0].set(0)
+    start = _Beam(certain, certain, nothing, no_label, zeros + ROOT, no_label)
+    (beam, _), (choices, offsets) = lax.scan(
+        functools.partial(_step, blank_id, growing),
+        (start, Trie.empty(frames * width + 1, classes, zero=zeros[0])),
+        _Frame(log_probs, labels, best_log_probs[:, ranks], unused_nodes),
     )
 
-    emitted = jnp.where(beam.total[None] > -jnp.inf, _trace_back(sources, emitted), NO_LABEL)
+    emitted = _trace_back(choices, growing, labels)
+    emitted = jnp.where(beam.total[None] > -jnp.inf, emitted, NO_LABEL)
     scores = jnp.where(jnp.isnan(log_probs[:, blank_id]).any(), jnp.nan, beam.total + offsets.sum())
     return jax.vmap(pack)(emitted.T, scores)
 
 
-def _step(
-    blank_id: int, carry: tuple[_Beam, Trie], frame: _Frame
-) -> tuple[tuple[_Beam, Trie], tuple[Array, Array, Array]]:
-    """The next beam; and each entry's source, its new label, and the score taken off them all."""
-    beam, trie = carry
-    width = len(beam.total)
-    alive = beam.total > -jnp.inf
-    is_child = (beam.parent[:, None] == beam.node[None]) & alive[:, None]  # [child, parent]
-
-    def ready_for(label: Array, entry: np.ndarray) -> Array:
-        """The paths of an entry that may take `label` next: a repeat needs a blank between."""
-        return jnp.where(label == beam.last[entry], beam.on_blank[entry], beam.total[entry])
-
-    entries = np.arange(width, dtype=np.int32)
-    ready = ready_for(beam.last[:, None], entries[None])
-    from_parent = jnp.where(is_child, ready, -jnp.inf).max(axis=1)
-    stay_on_label = jnp.logaddexp(beam.on_label, from_parent) + frame.log_probs[beam.last]
-    stay_on_blank = beam.total + frame.log_probs[blank_id]
-
-    growing, ranks = _worth_growing(width, len(frame.labels))
-    labels = frame.labels[ranks]
-    in_beam = (is_child[:, growing] & (beam.last[:, None] == labels[None])).any(axis=0)
-    grown = jnp.where(in_beam, -jnp.inf, ready_for(labels, growing) + frame.label_log_probs[ranks])
-
-    totals = jnp.concatenate([jnp.logaddexp(stay_on_blank, stay_on_label), grown])
-    total, choice = lax.top_k(totals, width)
-    grew = choice >= width
-    source = jnp.concatenate([entries, growing])[choice]
-    emitted = jnp.pad(labels, (width, 0), constant_values=NO_LABEL)[choice]
-    trie, node = trie.extend(beam.node[source], emitted, frame.unused_nodes, wanted=grew)
-
-    offset = jnp.where(total[0] > -jnp.inf, total[0], 0)
-    beam = _Beam(
-        total=total - offset,
-        on_blank=jnp.where(grew, -jnp.inf, stay_on_blank[source]) - offset,
-        on_label=jnp.where(grew, total, stay_on_label[source]) - offset,
-        last=jnp.where(grew, emitted, beam.last[source]),
-        node=node,
-        parent=jnp.where(grew, beam.node[source], beam.parent[source]),
-    )
-    return (beam, trie), (source, emitted, offset)
-
-
-def _worth_growing(width: int, labels: int) -> tuple[np.ndarray, np.ndarray]:
+def _worth_growing(width: int, classes: int) -> tuple[np.ndarray, np.ndarray]:
     """The pairs (entry, label), both by rank, that can reach the next beam: about W log W.
 
     Each of the first i + 1 entries has k + 1 labels as good as pair (i, k), one of which may be
     held back as a repeat. If (i + 1) * k exceeds W, the beam fills without the pair.
     """
-    entry, rank = np.indices((width, labels), dtype=np.int32)
+    entry, rank = np.indices((width, min(classes, width + 1)), dtype=np.int32)
     worthwhile = rank <= width // (entry + 1)
     return entry[worthwhile], rank[worthwhile]
 
 
-def _trace_back(sources: Array, emitted: Array) -> Array:
+def _step(
+    blank_id: int, growing: np.ndarray, carry: tuple[_Beam, Trie], frame: _Frame
+) -> tuple[tuple[_Beam, Trie], tuple[Array, Array]]:
+    """The next beam, which candidates it holds, and the score taken off them all."""
+    beam, trie = carry
+    width = len(beam.total)
+    staying = _stay(beam, frame.log_probs, blank_id)
+    grown = _grow(jax.tree.map(lambda field: field[growing], beam), frame, beam)
+    candidates = jax.tree.map(lambda *fields: jnp.concatenate(fields), staying, grown)
+
+    total, choice = lax.top_k(candidates.total, width)
+    beam = jax.tree.map(lambda field: field[choice], candidates)
+    trie, node = trie.extend(beam.node, beam.last, frame.unused_nodes, wanted=choice >= width)
+
+    offset = jnp.where(total[0] > -jnp.inf, total[0], 0)
+    scores = (score - offset for score in (total, beam.on_blank, beam.on_label))
+    return (_Beam(*scores, beam.last, node, beam.parent), trie), (choice, offset)
+
+
+def _stay(beam: _Beam, log_probs: Array, blank_id: int) -> _Beam:
+    """Each prefix one frame on, with the paths that reach it from a parent in the beam."""
+    parents = jax.tree.map(lambda field: field[None], beam)
+    arriving = jnp.where(
+        beam.has_parent(parents.node), parents.ready_for(beam.last[:, None]), -jnp.inf
+    )
+    on_label = jnp.logaddexp(beam.on_label, arriving.max(axis=1)) + log_probs[beam.last]
+    on_blank = beam.total + log_probs[blank_id]
+    total = jnp.logaddexp(on_blank, on_label)
+    return beam._replace(total=total, on_blank=on_blank, on_label=on_label)
+
+
+def _grow(parents: _Beam, frame: _Frame, beam: _Beam) -> _Beam:
+    """Each parent with one more label, unless the beam has that already. Nodes are yet to move."""
+    known = (beam.has_parent(parents.node[None]) & (beam.last[:, None] == frame.labels[None])).any(
+        0
+    )
+    total = jnp.where(known, -jnp.inf, parents.ready_for(frame.labels) + frame.label_log_probs)
+    on_blank = jnp.full_like(total, -jnp.inf)
+    return _Beam(total, on_blank, total, frame.labels, node=parents.node, parent=parents.node)
+
+
+def _trace_back(choices: Array, growing: np.ndarray, labels: Array) -> Array:
     """What each entry of the last beam emitted at each frame, `[T, W]`."""
+    width = choices.shape[1]
+    entries = np.arange(width, dtype=np.int32)
+    # Not left a constant, which vmap can't index along an explicitly sharded axis.
+    sources = 0 * choices.sum(dtype=jnp.int32) + np.concatenate([entries, growing])
 
-    def step(entries: Array, frame: tuple[Array, Array]) -> tuple[Array, Array]:
-        return frame[0][entries], frame[1][entries]
+    def step(entries: Array, frame_choices: Array) -> tuple[Array, Array]:
+        return sources[frame_choices[entries]], frame_choices[entries]
 
-    width = sources.shape[1]
-    last = jnp.zeros_like(sources, shape=width) + jnp.arange(width, dtype=jnp.int32)
-    return lax.scan(step, last, (sources, emitted), reverse=True)[1]
+    _, taken = lax.scan(step, sources[:width], choices, reverse=True)
+    additions = jnp.pad(labels, ((0, 0), (width, 0)), constant_values=NO_LABEL)
+    return jnp.take_along_axis(additions, taken, axis=1)

@@ -16,7 +16,8 @@ class CTCDecoding(NamedTuple):
         lengths: The number of labels in each sequence, int32 `[B]`.
         scores: Natural logs of probabilities, `[B]`.
 
-    Example:
+    Examples:
+        >>> import jax.numpy as jnp, jrnn
         >>> decoding = jrnn.ctc_greedy_decode(jnp.eye(3))
         >>> decoding.labels[: decoding.lengths].tolist()
         [1, 2]

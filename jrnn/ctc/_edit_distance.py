@@ -30,7 +30,8 @@ def edit_distance(
     Returns:
         The distances, int32 `[B]`. A row with a bad traced length gives -1.
 
-    Example:
+    Examples:
+        >>> import jrnn
         >>> jrnn.edit_distance([[1, 2, 3], [4, 5, 0]], [[1, 3], [4, 5]], a_lengths=[3, 2]).tolist()
         [1, 0]
     """

@@ -26,7 +26,8 @@ def ctc_greedy_decode(
         that one path. A row with a NaN in a real frame, or with a bad traced length, has score NaN
         and all integers -1.
 
-    Example:
+    Examples:
+        >>> import jax, jax.numpy as jnp, jrnn
         >>> logits = jax.nn.one_hot(jnp.array([[1, 1, 0, 1, 2]]), 3)
         >>> decoding = jrnn.ctc_greedy_decode(logits)
         >>> decoding.labels.tolist(), decoding.lengths.tolist()

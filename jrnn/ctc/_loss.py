@@ -53,7 +53,8 @@ def ctc_loss(
         ValueError: If a concrete length or label is out of range, or a label is the blank.
         UnsupportedError: If `implementation="pallas"` can't serve the call.
 
-    Example:
+    Examples:
+        >>> import jax.numpy as jnp, jrnn
         >>> logits = jnp.zeros((2, 4, 3))
         >>> losses = jrnn.ctc_loss(logits, [[1, 2], [2, 0]], label_lengths=[2, 1])
         >>> [round(loss, 3) for loss in losses.tolist()]
@@ -94,4 +95,4 @@ def _over_batch_axes(loss: Callable[..., Array], logits: Array, *others: Array) 
     if logits.ndim == 3:
         return loss(logits, *others)
     # Merging the axes would fail on a batch that is sharded along any but the first.
-    return map_rows(functools.partial(_over_batch_axes, loss), logits, *others)
+    return map_rows(loss, logits, *others, batch_rank=logits.ndim - 2, own_axes=1)

@@ -10,19 +10,24 @@ from jax.sharding import PartitionSpec
 Result = TypeVar("Result")
 
 
-def map_rows(function: Callable[..., Result], *arrays: Array, batch_rank: int = 1) -> Result:
-    """Maps `function` over the first `batch_rank` axes of all the arrays."""
-    for _ in range(batch_rank):
+def map_rows(
+    function: Callable[..., Result], *arrays: Array, batch_rank: int = 1, own_axes: int = 0
+) -> Result:
+    """Maps `function` over the first `batch_rank` axes, but for the last `own_axes` of those.
+
+    Under explicit sharding each device maps over its own rows, since gathers and loops in a row
+    can't tell by themselves that they need no communication.
+    """
+    for _ in range(batch_rank - own_axes):
         function = jax.vmap(function)
-    return function(*_shard_alike(arrays, batch_rank))
 
-
-def _shard_alike(arrays: tuple[Array, ...], batch_rank: int) -> tuple[Array, ...]:
-    """Under explicit sharding, splits every array by rows, like the first that is, and no more."""
     shardings = [jax.typeof(array).sharding for array in arrays]
     split = [sharding for sharding in shardings if any(sharding.spec)]
     if not split:
-        return arrays
+        return function(*arrays)
     model = next((each for each in split if any(each.spec[:batch_rank])), split[0])
-    by_rows = model.update(spec=PartitionSpec(*model.spec[:batch_rank]))
-    return tuple(jax.sharding.reshard(array, by_rows) for array in arrays)
+    rows, mesh = PartitionSpec(*model.spec[:batch_rank]), model.mesh
+    on_each_device = jax.shard_map(
+        function, mesh=mesh, in_specs=rows, out_specs=rows, axis_names=set(mesh.explicit_axes)
+    )
+    return on_each_device(*jax.sharding.reshard(arrays, model.update(spec=rows)))

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array
 
-_LARGEST_RADIX = 16
+_LARGEST_RADIX = 32
 _ABSENT = 2**31 - 1
 
 ROOT = 0  # the empty sequence
@@ -21,13 +21,13 @@ class Trie(NamedTuple):
     tables: tuple[Array, ...]  # one a digit, each [nodes, radix]
 
     @classmethod
-    def empty(cls, nodes: int, classes: int, like: Array) -> Self:
-        """Room for `nodes` nodes, on the same devices as `like`."""
+    def empty(cls, nodes: int, classes: int, zero: Array) -> Self:
+        """Room for `nodes` nodes, mapped and sharded like the int32 `zero`."""
         digits = 1
         while _LARGEST_RADIX**digits < classes:
             digits += 1
         radix = next(radix for radix in range(1, _LARGEST_RADIX + 1) if radix**digits >= classes)
-        return cls((jnp.full_like(like, _ABSENT, jnp.int32, (nodes, radix)),) * digits)
+        return cls((jnp.full((nodes, radix), zero + _ABSENT),) * digits)
 
     def extend(
         self, nodes: Array, labels: Array, unused: Array, wanted: Array

@@ -37,7 +37,8 @@ def optax_ctc_loss(
     Returns:
         The losses `[B]`.
 
-    Example:
+    Examples:
+        >>> import jax.numpy as jnp, jrnn
         >>> logits, labels = jnp.zeros((1, 4, 3)), jnp.array([[2, 0]])
         >>> logit_paddings, label_paddings = jnp.zeros((1, 4)), jnp.array([[0.0, 1.0]])
         >>> losses = jrnn.interop.optax_ctc_loss(logits, logit_paddings, labels, label_paddings)
