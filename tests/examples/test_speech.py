@@ -1,0 +1,83 @@
+"""examples/speech.py, on a corpus of tones in AN4's layout."""
+
+import re
+import shutil
+
+import jax
+import numpy as np
+import pytest
+import soundfile
+from flax import nnx
+
+from examples import speech
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    """Each letter is a tone of its own pitch."""
+    folder = tmp_path / "an4"
+    (folder / "etc").mkdir(parents=True)
+    (folder / "wav").mkdir()
+    texts = {"one.wav": "AB", "two.flac": "B A", "three.ogg": "BAB"}
+    for file, text in texts.items():
+        pitches = np.repeat([{" ": 0, "A": 500, "B": 2000}[letter] for letter in text], 2000)
+        tones = np.sin(2 * np.pi * np.cumsum(pitches) / 16_000) / 2
+        soundfile.write(folder / "wav" / file, tones, 16_000)
+    for part in ("train", "test"):
+        (folder / f"etc/an4_{part}.fileids").write_text("one\ntwo\nthree\n")
+        lines = (f"<s> {text} </s> ({file})\n" for file, text in texts.items())
+        (folder / f"etc/an4_{part}.transcription").write_text("".join(lines))
+    return folder
+
+
+@pytest.mark.slow
+def test_trains_and_resumes_where_it_was_cut_off(corpus, tmp_path, capsys, monkeypatch):
+    training = speech.make_training(speech.Recognizer(None, nnx.Rngs(0)), 40)  # compiled once
+    monkeypatch.setattr(speech, "make_training", lambda model, steps: training)
+    reported, report = [], speech.report
+
+    def watched_report(model, *arguments):
+        reported.append(jax.device_get(nnx.to_pure_dict(nnx.state(model))))
+        report(model, *arguments)
+
+    monkeypatch.setattr(speech, "report", watched_report)
+    command = [str(corpus), "--output", str(tmp_path), "--steps", "40", "--save-every", "20"]
+
+    speech.main(command)
+    output = capsys.readouterr().out
+    assert "resuming" not in output
+    assert "beam: character error rate 0.0%, word error rate 0.0%" in output
+    assert (tmp_path / "alignment.png").read_bytes().startswith(b"\x89PNG")
+
+    # What a kill leaves while the last checkpoint is being written.
+    last = tmp_path / "checkpoints" / "40"
+    last.rename(last.with_name("40.orbax-checkpoint-tmp"))
+    speech.main(command)
+    assert "resuming from step 20" in capsys.readouterr().out
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-3), *reported)
+
+
+def test_error_rates():
+    guesses, truths = ["A BC", "D"], ["A BD", "D E"]
+    assert speech.error_rate(guesses, truths) == 3 / 7
+    assert speech.error_rate(map(str.split, guesses), map(str.split, truths)) == 2 / 4
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("", shutil.rmtree),
+        ("etc/an4_test.fileids", lambda path: path.unlink()),
+        ("etc/an4_test.fileids", lambda path: path.write_text("")),
+        ("etc/an4_train.transcription", lambda path: path.write_text("A\n")),
+        ("etc/an4_train.transcription", lambda path: path.write_text("A\nB\n3\n")),
+        ("wav/one.wav", lambda path: path.unlink()),
+        ("wav/two.flac", lambda path: path.write_text("not audio")),
+        ("wav/one.wav", lambda path: soundfile.write(path, np.zeros(8000), 8000)),
+        ("wav/one.wav", lambda path: soundfile.write(path, np.zeros(0), 16_000)),
+    ],
+)
+def test_a_bad_file_is_named_in_one_line(corpus, tmp_path, name, damage):
+    damage(corpus / name)
+    with pytest.raises(SystemExit, match=rf"\A.*{re.escape(str(corpus / name))}.*\Z"):
+        speech.main([str(corpus), "--output", str(tmp_path)])
