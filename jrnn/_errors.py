@@ -4,7 +4,7 @@
 class ShapeError(ValueError):
     """An array's shape doesn't fit the call. Raised while tracing, before anything compiles.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jrnn
         >>> cell = jrnn.GRUCell(4)
         >>> params = cell.init(jax.random.key(0), 3)
@@ -19,7 +19,7 @@ class ShapeError(ValueError):
 class UnsupportedError(ValueError):
     """`implementation="pallas"` was asked for where no kernel applies. The message says why.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jrnn
         >>> cell = jrnn.LMUCell(4, order=2, theta=8.0)
         >>> params = cell.init(jax.random.key(0), 3)
@@ -36,7 +36,7 @@ class FallbackWarning(UserWarning):
 
     Pass `implementation="scan"` to accept the slower path, or make the warning an error.
 
-    Example:
+    Examples:
         >>> import warnings, jrnn
         >>> with warnings.catch_warnings():
         ...     warnings.simplefilter("error", jrnn.FallbackWarning)

@@ -19,10 +19,11 @@ EMBED_FIRST = "Embed token ids first, or cast measurements with .astype('float32
 class Cell(Layer):
     """A recurrent cell with any step at all. It runs on scan.
 
-    A subclass defines `init`, `initial_state`, `step` and `output_size`. If its step is two
-    matmuls and an elementwise function, extend `GatedCell` instead and get the fused kernel.
+    A subclass defines `init`, `initial_state`, `step` and `output_size`. The step must treat each
+    row of the batch by itself, since a device sees only its own rows. If it is two matmuls and an
+    elementwise function, extend `GatedCell` instead and get the fused kernel.
 
-    Example:
+    Examples:
         >>> import dataclasses, jax, jax.numpy as jnp, jrnn
         >>> @dataclasses.dataclass(frozen=True)
         ... class RunningSum(jrnn.Cell):

@@ -24,7 +24,7 @@ class ElmanCell(GatedCell):
     Attributes:
         activation: An elementwise function.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jrnn
         >>> cell = jrnn.ElmanCell(8, activation=jax.nn.relu)
         >>> state, ys = jrnn.run(cell, cell.init(jax.random.key(0), 3), jnp.ones((2, 5, 3)))

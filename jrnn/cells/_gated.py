@@ -23,6 +23,15 @@ Initializer = Callable[..., jax.Array]
 MATMUL_PARAMS = ("input_kernel", "recurrent_kernel", "bias")
 
 
+# The default initializers have names, where JAX's are closures, so that a cell can be pickled.
+def lecun_normal(key: jax.Array, shape: Shape, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    return initializers.lecun_normal()(key, shape, dtype)
+
+
+def orthogonal(key: jax.Array, shape: Shape, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    return initializers.orthogonal()(key, shape, dtype)
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class GatedCell(Cell):
     """A cell whose step is `gates(state, x·W + b, h·R)`. It runs on scan and on the fused kernel.
@@ -41,7 +50,7 @@ class GatedCell(Cell):
         recurrent_kernel_init: Draws `recurrent_kernel`, gate by gate.
         bias_init: Draws `bias`.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jrnn
         >>> class MinimalCell(jrnn.GatedCell):
         ...     num_gates = 2
@@ -61,8 +70,8 @@ class GatedCell(Cell):
     _: dataclasses.KW_ONLY
     use_bias: bool = True
     recurrent_dropout: float = 0.0
-    kernel_init: Initializer = initializers.lecun_normal()  # noqa: RUF009
-    recurrent_kernel_init: Initializer = initializers.orthogonal()  # noqa: RUF009
+    kernel_init: Initializer = lecun_normal
+    recurrent_kernel_init: Initializer = orthogonal
     bias_init: Initializer = initializers.zeros
 
     def __post_init__(self) -> None:

@@ -34,7 +34,7 @@ class GRUCell(GatedCell):
         layer_norm: Whether to normalise both matmuls, r and z together and n apart, with
             `input_scale` and `recurrent_scale` `[3H]`. Runs on scan.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jrnn
         >>> cell = jrnn.GRUCell(8)
         >>> state, ys = jrnn.run(cell, cell.init(jax.random.key(0), 3), jnp.ones((2, 5, 3)))

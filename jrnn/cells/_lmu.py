@@ -25,7 +25,7 @@ class LMUState:
         h: The output, `[..., H]`.
         memory: The Legendre coefficients, `[..., memory_size·order]`, one signal after another.
 
-    Example:
+    Examples:
         >>> import jrnn
         >>> jrnn.LMUCell(8, order=6, theta=20.0).initial_state((2,)).memory.shape
         (2, 6)
@@ -57,7 +57,7 @@ class LMUCell(Cell):
         theta: The length of the window, in steps.
         memory_size: The number of signals, M.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jrnn
         >>> cell = jrnn.LMUCell(8, order=6, theta=20.0)
         >>> state, ys = jrnn.run(cell, cell.init(jax.random.key(0), 3), jnp.ones((2, 5, 3)))

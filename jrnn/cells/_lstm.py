@@ -25,7 +25,7 @@ class LSTMState:
         h: The output, `[..., H]`, or `[..., projection_size]`.
         c: The memory cell, `[..., H]`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jrnn
         >>> jrnn.LSTMState(h=jnp.zeros((2, 8)), c=jnp.ones((2, 8))).c.shape
         (2, 8)
@@ -57,7 +57,7 @@ class LSTMCell(GatedCell):
         layer_norm: Whether to normalise x·W, h·R and the c' inside the tanh, with `input_scale`
             and `recurrent_scale` `[4H]`, and `cell_scale` and `cell_offset` `[H]`. Runs on scan.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jrnn
         >>> cell = jrnn.LSTMCell(8)
         >>> params = cell.init(jax.random.key(0), 3)

@@ -31,7 +31,7 @@ class Bidirectional(Layer):
         merge: `"concat"` (forward first), `"sum"`, `"mean"` or `"mul"`.
         backward: The backward cell, if it differs from `cell`.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jrnn
         >>> layer = jrnn.Bidirectional(jrnn.GRUCell(8))
         >>> params = layer.init(jax.random.key(0), 3)

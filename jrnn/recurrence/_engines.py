@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from jrnn.cells._cell import Cell, overrides_step
 from jrnn.cells._gated import GatedCell, kernel_obstacle
 from jrnn.cells._layer import Params, State, fresh_state
 from jrnn.cells._precision import cast_floats, state_type
-from jrnn.recurrence import _scan
+from jrnn.recurrence import _fused, _scan
 from jrnn.recurrence._checkpoint import run_in_chunks
 from jrnn.recurrence._dropout import dropout
 from jrnn.recurrence._sweep import Sweep, where_rows
@@ -22,10 +21,14 @@ from jrnn.recurrence._sweep import Sweep, where_rows
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """What all the layers of one `run` share. `mask` and `resets` are `[B, T]` or None."""
+    """What all the layers of one `run` share.
+
+    `mask` and `resets` are `[B, T]` or None. `given_axes` is B and T as the caller had them.
+    """
 
     mask: jax.Array | None
     resets: jax.Array | None
+    given_axes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
     checkpoint_every: int | None = dataclasses.field(metadata={"static": True})
     implementation: str | None = dataclasses.field(metadata={"static": True})
@@ -50,10 +53,10 @@ def run_cell(
     implementation = choose(
         "run",
         layer=cell,
-        shape=xs.shape,
+        shape=(*call.given_axes, xs.shape[-1]),
         requested=call.implementation,
         reason=lambda: (
-            kernel_obstacle(cell, params) or _fused().unsupported_reason(cell, params, call.dtype)
+            kernel_obstacle(cell, params) or _fused.unsupported_reason(cell, params, call.dtype)
         ),
         expects_kernel=isinstance(cell, GatedCell),
     )
@@ -69,11 +72,11 @@ def _compute(
         shape = (*xs.shape[:2], len(directions) * cell.output_size)
         return tuple(each.state for each in directions), jnp.zeros_like(xs, call.dtype, shape)
 
-    sweeps = tuple(_sweep(cell, each, len(xs), call) for each in directions)
+    sweeps = tuple(_sweep(cell, each, xs.shape[0], call) for each in directions)
     if call.implementation == "pallas" and call.checkpoint_every is None:
         params = tuple(each.params for each in directions)
         reverse = tuple(each.reverse for each in directions)
-        states, ys = _fused().run_cells(
+        states, ys = _fused.run_cells(
             cell, params, xs, call.mask, sweeps, reverse=reverse, dtype=call.dtype
         )
     else:
@@ -82,7 +85,7 @@ def _compute(
         ys = jnp.concatenate(outputs, axis=-1)
 
     if call.resets is not None:  # reading backwards ends by crossing the boundary before step 0
-        fresh = fresh_state(cell, (len(xs),), state_type(call.dtype))
+        fresh = fresh_state(cell, (xs.shape[0],), state_type(call.dtype))
         states = tuple(
             where_rows(call.resets[:, 0], fresh, state) if each.reverse else state
             for each, state in zip(directions, states, strict=True)
@@ -116,7 +119,7 @@ def _run_alone(
     ) -> tuple[State, jax.Array]:
         if call.implementation == "scan":
             return _scan.run_cell(cell, params, xs, mask, sweep, reverse=reverse, dtype=dtype)
-        (state,), ys = _fused().run_cells(
+        (state,), ys = _fused.run_cells(
             cell, (params,), xs, mask, (sweep,), reverse=(reverse,), dtype=dtype
         )
         return state, ys
@@ -127,10 +130,3 @@ def _run_alone(
     return run_in_chunks(
         engine, params, xs, call.mask, sweep, reverse=reverse, size=call.checkpoint_every
     )
-
-
-def _fused() -> Any:
-    """The adapter to the kernels. It is imported on first use, because it imports Pallas."""
-    from jrnn.recurrence import _fused
-
-    return _fused

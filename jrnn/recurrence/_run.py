@@ -71,7 +71,7 @@ def run(
         ShapeError: If the shapes don't fit one another.
         UnsupportedError: If `implementation` is `"pallas"` and no kernel applies.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jrnn
         >>> cell = jrnn.LSTMCell(8)
         >>> params = cell.init(jax.random.key(0), 3)
@@ -110,7 +110,7 @@ def run(
         state = checked_state(layer, state, layout.batch, state_type(dtype))
         state = _cleared(jax.tree.map(layout.flatten, state), valid)
 
-    call = Call(mask, resets, dtype, checkpoint_every, implementation)
+    call = Call(mask, resets, xs.shape[:-1], dtype, checkpoint_every, implementation)
     direction = Direction(params, state, dropout_key, reverse)
     state, ys = run_layer(layer, direction, layout.flatten_steps(xs), call)
 

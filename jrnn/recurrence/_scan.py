@@ -65,7 +65,7 @@ def _step(
         return new_state, hidden_of(new_state).astype(dtype)
 
     result = cell.step(params, state, x, **({"dtype": dtype} if takes_dtype(cell.step) else {}))
-    output = jax.ShapeDtypeStruct((len(x), cell.output_size), dtype)
+    output = jax.ShapeDtypeStruct((x.shape[0], cell.output_size), dtype)
     return _like((state, output), result, f"{name}.step()")
 
 

@@ -23,7 +23,7 @@ class Stack(Layer):
         dropout: The chance of zeroing each value passed between two layers. It applies only when
             `run` is given a `dropout_key`, and never to the last layer's outputs.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jrnn
         >>> stack = jrnn.Stack([jrnn.LSTMCell(8), jrnn.GRUCell(4)])
         >>> states, ys = jrnn.run(stack, stack.init(jax.random.key(0), 3), jnp.ones((2, 5, 3)))

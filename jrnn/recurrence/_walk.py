@@ -1,5 +1,7 @@
 """Runs a nest of layers, cell by cell."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 
@@ -8,6 +10,7 @@ from jrnn.cells._layer import Layer, State
 from jrnn.recurrence._bidirectional import MERGES, Bidirectional
 from jrnn.recurrence._dropout import dropout, split_key
 from jrnn.recurrence._engines import Call, Direction, run_cell
+from jrnn.recurrence._reversed import Reversed
 from jrnn.recurrence._stack import Stack
 
 
@@ -19,6 +22,9 @@ def run_layer(
         return _run_stack(layer, direction, xs, call)
     if isinstance(layer, Bidirectional):
         return _run_both_ways(layer, direction, xs, call)
+    if isinstance(layer, Reversed):
+        turned = dataclasses.replace(direction, reverse=not direction.reverse)
+        return run_layer(layer.cell, turned, xs, call)
     assert isinstance(layer, Cell)
     (state,), ys = run_cell(layer, (direction,), xs, call)
     return state, ys
