@@ -91,7 +91,7 @@ class RNN(_Recurrent):
         implementation: None, `"scan"` or `"pallas"`.
         deterministic: Whether dropout is off. None leaves it to each call.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jrnn
         >>> rnn = jrnn.linen.RNN(jrnn.ElmanCell(8))
         >>> xs = jnp.ones((2, 5, 3))
@@ -133,7 +133,7 @@ class LSTM(_Stacked):
         bidirectional: Whether each layer also reads backwards, for outputs `[B, T, 2 * H]`.
         dropout: The rate of dropout between layers.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jrnn
         >>> lstm = jrnn.linen.LSTM(8, bidirectional=True)
         >>> xs = jnp.ones((2, 5, 3))
@@ -148,7 +148,7 @@ class LSTM(_Stacked):
 class GRU(_Stacked):
     """A `Stack` of `GRUCell`s. It takes the same arguments as `LSTM`.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jrnn
         >>> gru = jrnn.linen.GRU(8)
         >>> xs = jnp.ones((2, 5, 3))
@@ -168,7 +168,7 @@ class Cell(nn.RNNCellBase):
         dtype: The type of matmuls and outputs. None promotes the inputs with the parameters.
         param_dtype: The type of the parameters.
 
-    Example:
+    Examples:
         >>> import flax.linen as nn, jax, jax.numpy as jnp, jrnn
         >>> rnn = nn.RNN(jrnn.linen.Cell(jrnn.GRUCell(8)))
         >>> xs = jnp.ones((2, 5, 3))

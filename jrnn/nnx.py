@@ -33,7 +33,7 @@ class RNN(nnx.Module):
         layer: The layer, for `layer.initial_state` and `layer.output_size`.
         params: The tree that `layer.init` returns, with an `nnx.Param` for each array.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jrnn
         >>> from flax import nnx
         >>> rnn = jrnn.nnx.RNN(jrnn.ElmanCell(8), 3, rngs=nnx.Rngs(0))
@@ -151,7 +151,7 @@ class LSTM(_Stacked):
         rngs: Gives the `params` and `dropout` streams.
         **options: The other keyword arguments of `RNN`, such as `dtype`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jrnn
         >>> from flax import nnx
         >>> lstm = jrnn.nnx.LSTM(3, 8, bidirectional=True, rngs=nnx.Rngs(0))
@@ -166,7 +166,7 @@ class LSTM(_Stacked):
 class GRU(_Stacked):
     """An `RNN` over a `Stack` of `GRUCell`s. It takes the same arguments as `LSTM`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jrnn
         >>> from flax import nnx
         >>> gru = jrnn.nnx.GRU(3, 8, rngs=nnx.Rngs(0))
@@ -188,7 +188,7 @@ class Cell(nnx.RNNCellBase):
         param_dtype: The type of the parameters.
         rngs: Gives the `params` stream.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jrnn
         >>> from flax import nnx
         >>> rnn = nnx.RNN(jrnn.nnx.Cell(jrnn.GRUCell(8), 3, rngs=nnx.Rngs(0)))

@@ -56,7 +56,7 @@ def from_flax(cell: Any, params: Mapping[str, Any] | None = None) -> tuple[Gated
         ValueError: For other cells, an LSTM or a GRU with its own `gate_fn` or `activation_fn`, a
             `carry_init` that isn't zero, and missing or surplus parameters.
 
-    Example:
+    Examples:
         >>> import jrnn
         >>> from flax import nnx
         >>> cell, params = jrnn.interop.from_flax(nnx.GRUCell(3, 8, rngs=nnx.Rngs(0)))

@@ -55,7 +55,7 @@ def from_keras(layer: Any) -> tuple[Layer, Params]:
         ValueError: For `go_backwards`, input `dropout`, `merge_mode=None`, an LSTM or a GRU with
             other activations than the defaults, and subclasses.
 
-    Example:
+    Examples:
         >>> import jrnn, keras
         >>> gru = keras.layers.GRU(8)
         >>> gru.build((None, None, 3))

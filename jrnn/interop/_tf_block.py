@@ -45,7 +45,7 @@ def from_tf_block(
     Raises:
         ShapeError: If the shapes don't fit one another.
 
-    Example:
+    Examples:
         >>> import numpy as np, jrnn
         >>> cell, params = jrnn.interop.from_tf_block(np.ones((3 + 8, 32)), np.zeros(32))
         >>> cell, params["input_kernel"].shape

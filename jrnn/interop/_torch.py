@@ -45,7 +45,7 @@ def from_torch(
     Raises:
         ValueError: If a key is missing, surplus or of the wrong shape.
 
-    Example:
+    Examples:
         >>> import numpy as np, jrnn
         >>> state_dict = {"weight_ih_l0": np.ones((32, 3)), "weight_hh_l0": np.ones((32, 8))}
         >>> layer, params = jrnn.interop.from_torch(state_dict)
@@ -202,7 +202,7 @@ def to_torch(layer: Layer, params: Params) -> dict[str, Any]:
     Raises:
         ValueError: If the layer has an option that PyTorch lacks.
 
-    Example:
+    Examples:
         >>> import jax, jrnn, torch
         >>> layer = jrnn.Stack([jrnn.GRUCell(8)] * 2)
         >>> state_dict = jrnn.interop.to_torch(layer, layer.init(jax.random.key(0), 3))
