@@ -20,9 +20,8 @@ def loss(
     logits: Array, labels: Array, logit_lengths: Array, label_lengths: Array, *, blank_id: int
 ) -> Array:
     """The loss `[B]` of checked inputs: +inf, with zero gradient, where no path exists."""
-    return apply_kernel(
-        _Loss(blank_id), None, Problem(logits, labels, logit_lengths, label_lengths)
-    )
+    rows = Problem(logits, labels, logit_lengths, label_lengths)
+    return apply_kernel(_Loss(blank_id), None, rows)
 
 
 @dataclasses.dataclass(frozen=True)

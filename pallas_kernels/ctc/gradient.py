@@ -79,64 +79,69 @@ def _kernel(
     [weight] = machine.unpack(machine.load(d_loss.at(0, row.index)))
     peak, scale = machine.unpack(machine.load(residuals.softmax.at(frame), 2))
     live = (frame - row.start < row.frames) & ~(loss == np.inf)
-    weight = jnp.where(loss >= 0, weight, np.nan)
+    weight = jnp.where(loss >= 0, weight, np.nan)  # integer occupancies can't carry a NaN
 
     tile = logits.Tile(machine, tiling, problem.logits, frame, index * tiling.tile)
     loaded = tile.load(live)
-    counters = Shared(warp * tiling.tile)
-    own, words = counters + lane_of(machine) * tiling.vector, min(4, tiling.vector)
+    counters = _Counters(tile, Shared(warp * tiling.tile))
+    machine.each(tile.vectors, counters.clear)
+    machine.sync_warp()
+    on_labels = _count_labels(counters, row, residuals.occupancy, live)
+    counters.add(blank_id, jnp.where(lane_of(machine) == 0, CERTAIN - on_labels, 0))
+    machine.sync_warp()
 
-    def clear(vector: int, _: None) -> tuple[None, None]:
-        for i in range(0, tiling.vector, words):
-            machine.store(own + vector + i, [jnp.int32(0)] * words)
-        return None, None
-
-    def write(item: Any, _: None) -> tuple[None, None]:
-        vector, raw = item
-        parts = (machine.load(own + vector + i, words) for i in range(0, tiling.vector, words))
-        counts = [count for part in parts for count in part]
+    def write(item: Any) -> None:
+        vector, words = item
         values = []
-        for logit, count in zip(tile.decode(raw), counts, strict=True):
-            value = below_peak(machine, logit, peak) * scale - count.astype(jnp.float32) * (
-                1 / CERTAIN
-            )
-            values.append(jnp.where(live & ~(logit == -np.inf), weight * value, 0.0))
+        for logit, occupancy in zip(tile.decode(words), counters.read(vector), strict=True):
+            value = weight * (below_peak(machine, logit, peak) * scale - occupancy)
+            values.append(jnp.where(live & ~(logit == -np.inf), value, 0.0))
         source, inside = tile.locate(vector)
         logits.store(machine, dataclasses.replace(source, buffer=gradient), values, inside)
-        return None, None
 
-    machine.unrolled(tile.vectors, clear, None)
-    machine.sync_warp()
-    _count(tile, row, residuals.occupancy, counters, blank_id, live)
-    machine.sync_warp()
-    machine.unrolled(list(zip(tile.vectors, loaded, strict=True)), write, None)
+    machine.each(list(zip(tile.vectors, loaded, strict=True)), write)
 
 
-def _count(
-    tile: logits.Tile, row: Row, occupancy: Buffer, counters: Shared, blank_id: int, live: Value
-) -> None:
-    """Adds the occupancy of each of the tile's classes to its counter."""
-    machine, lane = tile.machine, lane_of(tile.machine)
-    backwards = tile.frame - row.start >= row.middle
-    batch = WARP * min(_MOST_LABELS_IN_FLIGHT, math.ceil(occupancy.shape[-1] / WARP))
+class _Counters:
+    """The occupancy of each class of a tile. A lane clears and reads those of its own vectors."""
 
-    def read(position: Value, _: None) -> tuple[None, tuple[Value, Value]]:
+    def __init__(self, tile: logits.Tile, start: Shared) -> None:
+        self.machine, self.tile, self._start = tile.machine, tile, start
+        vector = tile.tiling.vector
+        self._words = min(4, vector)
+        self._own = [start + lane_of(self.machine) * vector + i for i in range(0, vector, 4)]
+
+    def clear(self, vector: int) -> None:
+        for own in self._own:
+            self.machine.store(own + vector, [jnp.int32(0)] * self._words)
+
+    def add(self, label: Value | int, amount: Value) -> None:
+        place = label - self.tile.start
+        inside = (place >= 0) & (place < self.tile.tiling.tile)
+        self.machine.accumulate(self._start + place, amount, inside & (amount != 0))
+
+    def read(self, vector: int) -> list[Value]:
+        parts = [self.machine.load(own + vector, self._words) for own in self._own]
+        return [count.astype(jnp.float32) * (1 / CERTAIN) for part in parts for count in part]
+
+
+def _count_labels(counters: _Counters, row: Row, occupancy: Buffer, live: Value) -> Value:
+    """Adds the occupancy of every label to its counter, and returns their total."""
+    machine, frame = counters.machine, counters.tile.frame
+    backwards = frame - row.start >= row.middle
+    at_once = WARP * min(_MOST_LABELS_IN_FLIGHT, math.ceil(occupancy.shape[-1] / WARP))
+
+    def read(position: Value) -> tuple[Value, Value]:
         real = position < row.labels
         column = jnp.where(backwards, row.labels - position, position + 1)
-        [amount] = machine.load(occupancy.at(tile.frame, column), 1, real)
-        return None, (row.label(position, real), amount)
+        [amount] = machine.load(occupancy.at(frame, column), 1, real)
+        return row.label(position, real), amount
 
-    def add(item: tuple[Value | int, Value], total: Value) -> tuple[Value, None]:
-        label, amount = item
-        place = label - tile.start
-        inside = (place >= 0) & (place < tile.tiling.tile)
-        machine.accumulate(counters + place, amount, inside & (amount != 0))
-        return total + amount, None
+    def count(turn: Value, total: Value) -> Value:
+        first = turn * at_once + lane_of(machine)
+        found = machine.each([first + i for i in range(0, at_once, WARP)], read)
+        machine.each(found, lambda pair: counters.add(*pair))
+        return sum((amount for _, amount in found), total)
 
-    def add_batch(index: Value, total: Value) -> Value:
-        positions = [index * batch + lane + i for i in range(0, batch, WARP)]
-        return machine.unrolled(machine.unrolled(positions, read, None)[1], add, total)[0]
-
-    batches = jnp.where(live, split_index(row.labels + (batch - 1), batch)[0], 0)
-    total = across_warp(machine, jnp.add, machine.loop(batches, add_batch, jnp.int32(0)))
-    add((blank_id, jnp.where(lane == 0, CERTAIN - total, 0)), total)
+    turns = jnp.where(live, split_index(row.labels + (at_once - 1), at_once)[0], 0)
+    return across_warp(machine, jnp.add, machine.loop(turns, count, jnp.int32(0)))

@@ -34,13 +34,12 @@ def hand_back(
     def fetch(turn: Value, _: None) -> None:
         chunk = chain.chunks - 1 - turn
 
-        def fetch_frame(step: int, _: None) -> tuple[None, None]:
+        def fetch_frame(step: int) -> None:
             sources = chain.shares_at(shares, chunk, step)
             for target, source in zip(ring_at(turn, step), sources, strict=True):
                 machine.copy_async(target, source, words, chunk >= 0)
-            return None, None
 
-        machine.unrolled(range(tiling.chunk), fetch_frame, None)
+        machine.each(range(tiling.chunk), fetch_frame)
         machine.commit_copies()
 
     def run_chunk(turn: Value, states: list[State]) -> list[State]:

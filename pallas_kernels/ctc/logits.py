@@ -56,11 +56,12 @@ class Tile:
     def load(self, where: Value) -> list[list[Value]]:
         """The words of each of this lane's vectors."""
 
-        def load_vector(vector: int, _: None) -> tuple[None, list[Value]]:
+        def load_vector(vector: int) -> list[Value]:
             source, inside = self.locate(vector)
-            return None, load(self.machine, source, self.tiling.vector, where & inside)
+            return load(self.machine, source, self.tiling.vector, where & inside)
 
-        return self.machine.unrolled(self.vectors, load_vector, None)[1]
+        return self.machine.each(self.vectors, load_vector)
 
     def decode(self, words: Sequence[Value]) -> list[Value]:
+        """The logits of one vector."""
         return decode(self.machine, self.buffer, words, self.tiling.vector)

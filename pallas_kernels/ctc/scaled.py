@@ -61,11 +61,13 @@ def exp(machine: Machine, x: Value) -> Scaled:
 
 
 def log(machine: Machine, x: Scaled) -> Value:
+    """The natural logarithm, as a plain float."""
     x = x.normalized()
     return x.exponent * math.log(2) + machine.function("log", x.mantissa)
 
 
 def ratio(machine: Machine, part: Scaled, whole: Scaled) -> Value:
+    """`part / whole`, as a plain float."""
     scale = machine.approximate("exp2", part.exponent - whole.exponent)
     return part.mantissa / whole.mantissa * scale
 

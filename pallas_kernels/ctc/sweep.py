@@ -44,6 +44,7 @@ def sweep(chain: Chain, relay: Relay, frames: Frames, shares: Buffer | None) -> 
     def run_chunk(chunk: Value, carry: Any) -> Any:
         states, scale, fetched = carry
         relay.send(chunk, UP, states)
+        # While the edge is on its way, do all that doesn't depend on the states.
         upcoming = _fetch(chain, frames, chunk + 1)
         emissions, frame_scale = _decode(chain, frames, chunk, fetched)
         states = relay.receive(chunk, UP, states)
@@ -57,13 +58,15 @@ def sweep(chain: Chain, relay: Relay, frames: Frames, shares: Buffer | None) -> 
             return states, None
 
         states, _ = machine.unrolled(list(enumerate(emissions)), run_frame, states)
-        return _times(states, ONE), scale.times(frame_scale).normalized(), upcoming
+        states = [State(blank.normalized(), label.normalized()) for blank, label in states]
+        return states, scale.times(frame_scale).normalized(), upcoming
 
     start = [State(select(state == 0, ONE, ZERO), ZERO) for state in chain.states]
     first = _fetch(chain, frames, jnp.int32(0))
     states, scale, _ = machine.loop(chain.chunks, run_chunk, (start, ONE, first))
     # The softmax's scales are common to all paths, so they can wait until here.
-    return _times(states, across_warp(machine, Scaled.times, scale))
+    scale = across_warp(machine, Scaled.times, scale).normalized()
+    return [State(blank.times(scale), label.times(scale)) for blank, label in states]
 
 
 def _advance(
@@ -91,15 +94,15 @@ def _advance(
 def _fetch(chain: Chain, frames: Frames, chunk: Value) -> _Fetched:
     machine = chain.machine
 
-    def fetch_labels(step: int, _: None) -> tuple[None, list[list[Value]]]:
-        frame, _real = chain.frame(chunk, step)
-        return None, [logits.load(machine, frames.logits.at(frame, c)) for c in chain.classes]
+    def fetch_labels(step: int) -> list[list[Value]]:
+        frame, _ = chain.frame(chunk, step)
+        return [logits.load(machine, frames.logits.at(frame, c)) for c in chain.classes]
 
     frame, _ = chain.frame(chunk, jnp.minimum(chain.lane, chain.tiling.chunk - 1))
     return _Fetched(
         machine.load(frames.softmax.at(frame), 2),
         logits.load(machine, frames.logits.at(frame, frames.blank_id)),
-        machine.unrolled(range(chain.tiling.chunk), fetch_labels, None)[1],
+        machine.each(range(chain.tiling.chunk), fetch_labels),
     )
 
 
@@ -120,13 +123,9 @@ def _decode(
     frame = peak, emission(fetched.blank, peak), Scaled(scale, ONE.exponent)
     peak, blank, frame_scale = select(real, frame, (np.float32(np.inf), ONE, ONE))
 
-    def decode_step(item: Any, _: None) -> tuple[None, tuple[Scaled, list[Scaled]]]:
+    def decode_step(item: Any) -> tuple[Scaled, list[Scaled]]:
         step, labels = item
         step_peak, step_blank = from_lane(machine, (peak, blank), step)
-        return None, (step_blank, [emission(words, step_peak) for words in labels])
+        return step_blank, [emission(words, step_peak) for words in labels]
 
-    return machine.unrolled(list(enumerate(fetched.labels)), decode_step, None)[1], frame_scale
-
-
-def _times(states: list[State], factor: Scaled) -> list[State]:
-    return [State(*(part.times(factor).normalized() for part in state)) for state in states]
+    return machine.each(list(enumerate(fetched.labels)), decode_step), frame_scale

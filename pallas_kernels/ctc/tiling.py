@@ -15,13 +15,14 @@ _MOST_WARPS = 16  # in a block, which leaves each thread 128 registers
 _SCHEDULERS = 4  # in an SM: up to this many warps run without taking turns
 _RING_WORDS = SHARED_WORDS * 7 // 8  # the rest is for the relays
 
-# (states, chunk): fewer states a thread are faster, as long as the warps fit in a cluster.
-_CHOICES = ((1, 8), (2, 8), (4, 8), (4, 4), (8, 2), (16, 1))
+# (states, chunk, longest chain), best first. One state a thread has the shortest frames, four have
+# the fewest instructions, and the last two give up speed to fit in registers and shared memory.
+_CHOICES = ((1, 8, 16), (4, 8, 32), (4, 4, 64), (16, 1, 64))
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """The shape of all three launches. It doesn't depend on B or T.
+    """The shape of all three launches. It ignores B and T, so a row's bits don't depend on them.
 
     Attributes:
         states: Consecutive lattice states in one thread.
@@ -54,20 +55,19 @@ class Tiling:
     @classmethod
     def choose(cls, classes: int, labels: int, dtype: DTypeLike) -> Self:
         """The tiling for V = `classes` and N = `labels`."""
-        vector = math.gcd(classes, 16 // np.dtype(dtype).itemsize)
-        while vector > 1 and classes <= WARP * vector // 2:
+        vector = math.gcd(classes, 16 // np.dtype(dtype).itemsize)  # keeps every frame aligned
+        while vector > 1 and classes <= WARP * vector // 2:  # and most lanes busy
             vector //= 2
         tiles = math.ceil(classes / (WARP * min(32, 16 * vector)))
         loads = math.ceil(classes / (tiles * WARP * vector))
 
-        for states, chunk in _CHOICES:
+        for states, chunk, longest in _CHOICES:
             overlap = math.ceil(chunk / states) * states
             chain = max(1, math.ceil((labels + 1 - overlap) / (WARP * states - overlap)))
-            blocks = min(_MOST_BLOCKS, math.ceil(chain / _SCHEDULERS))
-            warps = math.ceil(chain / blocks)
-            if warps <= (_SCHEDULERS if states < 4 else 2 * _SCHEDULERS if chunk > 4 else 16):
-                break
-        return cls(states, chunk, warps, blocks, vector, loads)
+            if chain <= longest:
+                blocks = min(_MOST_BLOCKS, math.ceil(chain / _SCHEDULERS))
+                return cls(states, chunk, math.ceil(chain / blocks), blocks, vector, loads)
+        raise ValueError(f"The CTC kernels take up to {MOST_LABELS} labels, not {labels}.")
 
     @property
     def chain(self) -> int:
@@ -100,7 +100,7 @@ class Tiling:
         return WARP * self.vector * self.loads
 
 
-MOST_LABELS = Tiling(*_CHOICES[-1], _MOST_WARPS, _MOST_BLOCKS, vector=1, loads=1).width - 1
+MOST_LABELS = Tiling(*_CHOICES[-1][:2], _MOST_WARPS, _MOST_BLOCKS, vector=1, loads=1).width - 1
 _MOST_INDICES = 2**28  # of frames or of classes, so that rows and strides stay in 32 bits
 
 
@@ -112,5 +112,5 @@ def unsupported_reason(shape: tuple[int, ...], labels: int, dtype: DTypeLike) ->
     if labels > MOST_LABELS:
         return f"the kernel takes up to {MOST_LABELS} labels a row, not {labels}"
     if max(batch * frames, classes) >= _MOST_INDICES:
-        return f"the kernel takes fewer than {_MOST_INDICES} frames in all, and as few classes"
+        return f"the kernel takes B * T and V below {_MOST_INDICES}, not logits {list(shape)}"
     return None

@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 
 WARP = 32
 WARPGROUP = 128
-SHARED_WORDS = 227 * 256  # the most shared memory that a Hopper block can have
+SHARED_WORDS = 226 * 256  # a Hopper block's 227 KiB of shared memory, less what Mosaic keeps
 
 Value = jax.Array
 Index = Value | int
@@ -111,6 +111,10 @@ class Machine(abc.ABC):
     ) -> tuple[Carry, list[Any]]:
         """Runs `carry, result = body(item, carry)` for each item, as straight-line code."""
 
+    def each(self, items: Sequence[Any], body: Callable[[Any], Any]) -> list[Any]:
+        """`unrolled` with nothing carried."""
+        return self.unrolled(items, lambda item, _: (None, body(item)), None)[1]
+
     @abc.abstractmethod
     def when(
         self, condition: Condition, body: Callable[[], Carry], otherwise: Carry | None = None
@@ -188,16 +192,6 @@ class Machine(abc.ABC):
     @abc.abstractmethod
     def send(self, peer: Index, target: Shared, words: Sequence[Value], barrier: Shared) -> None:
         """Writes to the shared memory of block `peer` of the cluster, counted by its barrier."""
-
-    @abc.abstractmethod
-    def release_to_bulk(self) -> None:
-        """Lets a bulk copy after the next `sync_block` read this thread's shared-memory writes."""
-
-    @abc.abstractmethod
-    def send_bulk(
-        self, peer: Index, target: Shared, source: Shared, words: int, barrier: Shared, where: Value
-    ) -> None:
-        """`send` for a multiple of four words of shared memory, as one bulk copy."""
 
     @abc.abstractmethod
     def fetch(
