@@ -109,7 +109,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Decisions:
         A list of the distinct decisions, in the order first seen. Each has `.operation`, `.layer`,
         `.shape`, `.implementation` and `.reason`. It prints as one line a decision.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jrnn
         >>> cell = jrnn.LSTMCell(8)
         >>> params = cell.init(jax.random.key(0), 3)
@@ -159,7 +159,9 @@ def _decide(
     if requested == "scan":
         return Decision(operation, layer, shape, "scan", 'implementation="scan" was given')
     first, second = (_platform_reason, reason) if expects_kernel else (reason, _platform_reason)
-    obstacle = first() or second()
+    # Finding a reason may trace a cell's gates, to which a mesh would add operations of its own.
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        obstacle = first() or second()
     if obstacle is None:
         return Decision(operation, layer, shape, "pallas", "the fused kernel applies")
     if requested == "pallas":

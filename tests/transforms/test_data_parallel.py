@@ -45,6 +45,7 @@ def test_pmap(losses_on_one_device, capsys):
     assert_close(printed_losses(capsys.readouterr().out, "pmap"), losses_on_one_device)
 
 
+@pytest.mark.skipif("config.getoption('--gpu')", reason="the processes run on the CPU")
 def test_sharded_jit_in_two_processes(losses_on_one_device):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

@@ -8,9 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 
 import jrnn
 from jrnn import _dispatch
+from tests.transforms.table import mesh_of
 
 CELL = jrnn.LSTMCell(4)
 XS = np.ones((2, 5, 3), np.float32)
@@ -171,3 +174,22 @@ def test_explain_leaves_nnx_modules_as_they_were():
 def test_explain_refuses_a_result_in_place_of_a_function():
     with pytest.raises(TypeError, match="fn must be callable"):
         jrnn.explain(XS)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("mapped", [False, True], ids=["set_mesh", "shard_map"])
+def test_a_cell_first_seen_under_a_mesh_gets_the_kernel(kind, mapped, kernels):
+    cell = jrnn.GRUCell(
+        2, bias_init=lambda _, *rest: jnp.zeros(*rest)
+    )  # equal to no cell seen before
+
+    def function(params, xs):
+        return jrnn.run(cell, params, xs)[1]
+
+    if mapped:
+        function = jax.shard_map(function, in_specs=(P(), P("data")), out_specs=P("data"))
+    params = abstract_params(jrnn.GRUCell(2))
+    with jax.set_mesh(mesh_of(kind)):
+        xs = jax.device_put(np.ones((4, 5, 3), np.float32), P("data"))
+        (decision,) = jrnn.explain(function, params, xs)
+    assert decision.implementation == "pallas", decision.reason

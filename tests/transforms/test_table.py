@@ -13,7 +13,7 @@ from tests.transforms.table import TABLE
 # Compiling is what takes time, so the other rows wait for --slow or --gpu.
 QUICK = {
     "scan": TABLE.keys() - {"grad_of_grad", "grad_of_shard_map"},
-    "pallas": {"per_example_gradients", "auto_sharding"},
+    "pallas": {"auto_sharding"},
 }
 CASES = [
     pytest.param(name, transform, marks=() if transform in quick else pytest.mark.slow)
@@ -45,7 +45,7 @@ def test_transform_equals_the_plain_call(operation, transform, implementation, l
 def test_sharded_steps_lower_for_cuda(operation, transform, monkeypatch):
     monkeypatch.setattr(_dispatch, "_platform_reason", lambda: None)
     case = problem(operation)
-    function, arguments, _ = TABLE[transform].build(functools.partial(case.losses, None), case)
+    function, arguments, _ = TABLE[transform].build(functools.partial(case.losses, "pallas"), case)
     program = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
     assert "mosaic_gpu" in program
     assert "all_gather" not in program
