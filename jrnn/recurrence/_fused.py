@@ -66,13 +66,10 @@ def _trace_gates(cell: GatedCell, unit_names: tuple[str, ...]) -> kernels.Gates:
         products = tuple(operands.from_input), tuple(operands.from_hidden)
         return _to_parts(cell, cell.gates(unit_params, state, *products))
 
-    return kernels.Gates(
-        function,
-        hidden=cell.hidden_size,
-        count=cell.num_gates,
-        states=len(_part_order(cell)),
-        unit_params=len(unit_names),
-    )
+    sizes = {"states": len(_part_order(cell)), "unit_params": len(unit_names)}
+    # The trace is cached, so it must not depend on the caller's mesh.
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return kernels.Gates(function, hidden=cell.hidden_size, count=cell.num_gates, **sizes)
 
 
 def _unit_names(params: Weights) -> tuple[str, ...]:

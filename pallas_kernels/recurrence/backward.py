@@ -28,7 +28,7 @@ class Cotangents(NamedTuple):
     Attributes:
         from_input, from_hidden: Each step's, as `[B, T, ...]`; one array if no gate is separate.
         state: The initial state's.
-        unit_totals: The gradients of each gate's bias and then each unit parameter, as planes.
+        unit_totals: Each row's gradients of each gate's bias and then each unit parameter.
     """
 
     from_input: jax.Array
@@ -124,4 +124,4 @@ def sweep_backward(
         updated=(saved.from_input, scratch.counters),
     )
     d_from_hidden = d_from_hidden if gates.separate else d_from_input
-    return Cotangents(d_from_input, d_from_hidden, d_initial, totals.sum(axis=0))
+    return Cotangents(d_from_input, d_from_hidden, d_initial, totals)

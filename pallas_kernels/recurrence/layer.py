@@ -5,6 +5,8 @@ so each is one XLA product over all the steps and directions.
 """
 
 import dataclasses
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +19,7 @@ from pallas_kernels.recurrence.backward import sweep_backward
 from pallas_kernels.recurrence.forward import sweep_forward
 from pallas_kernels.recurrence.gates import Gates
 from pallas_kernels.recurrence.plan import Work
-from pallas_kernels.recurrence.planner import choose_plan, fits
+from pallas_kernels.recurrence.planner import PROCESSORS, choose_plan, fits
 from pallas_kernels.recurrence.seats import REAL, RESET_AFTER, pair_width
 
 MAX_HIDDEN = 1024
@@ -114,7 +116,8 @@ class Layer:
         d_ys: jax.Array,
     ) -> tuple[list[Weights], jax.Array, list[list[jax.Array]]]:
         """The cotangents of each direction's weights, of `xs`, and of each direction's state."""
-        count, directions = self.gates.count, len(self.reverse)
+        count, hidden, units = self.gates.count, self.gates.hidden, self.gates.unit_params
+        directions = len(self.reverse)
         controls = self._controls(mask, starts)
         input_kernel, recurrent_kernel, _, unit_params = self._join_weights(weights)
         d = sweep_backward(
@@ -129,24 +132,28 @@ class Layer:
             self._pad(d_ys),
         )
 
-        def product(subscripts: str, left: jax.Array, right: jax.Array, like: Any) -> jax.Array:
-            result_type = self.dtype if like.dtype == self.dtype else jnp.float32
-            return jnp.einsum(subscripts, left, right, preferred_element_type=result_type)
-
-        def by_direction(array: jax.Array) -> jax.Array:
-            return array.reshape(*array.shape[:-1], directions, -1)
-
         real_xs = (xs if mask is None else jnp.where(mask[..., None], xs, 0)).astype(self.dtype)
-        d_xs = product("btg,dg->btd", d.from_input, input_kernel, xs)
-        d_input = product("btd,btg->dg", real_xs, d.from_input, weights[0].input_kernel)
-        steps = by_direction(saved.hidden), by_direction(d.from_hidden)
-        d_recurrent = product("btrh,btrg->rhg", *steps, weights[0].recurrent_kernel)
-        d_recurrent = self._trim(d_recurrent[:, : self.gates.hidden])
+        d_xs = jnp.einsum(
+            "btg,dg->btd",
+            d.from_input,
+            input_kernel,
+            preferred_element_type=self.dtype if xs.dtype == self.dtype else jnp.float32,
+        )
+        pieces = _pieces(xs.shape[0] * xs.shape[1], directions * count * hidden**2)
+
+        def in_pieces(array: jax.Array, *last: int) -> jax.Array:
+            return array.reshape(pieces, -1, *last, array.shape[-1] // math.prod(last))
+
+        product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+        d_input = product("psd,psg->pdg", in_pieces(real_xs), in_pieces(d.from_input))
+        steps = in_pieces(saved.hidden, directions), in_pieces(d.from_hidden, directions)
+        d_recurrent = self._trim(product("psrh,psrg->prhg", *steps)[:, :, :hidden])
         d_weights = []
         for index, (d_input_kernel, totals) in enumerate(self._split([d_input, d.unit_totals])):
-            totals = totals.reshape(-1, self.gates.hidden)
-            d_bias = None if weights[index].bias is None else totals[:count].ravel()
-            d_weights.append(Weights(d_input_kernel, d_recurrent[index], d_bias, [*totals[count:]]))
+            d_bias, *d_units, _ = jnp.split(totals, hidden * (count + np.arange(units + 1)), axis=1)
+            d_bias = None if weights[index].bias is None else d_bias
+            partial_sums = Weights(d_input_kernel, d_recurrent[:, index], d_bias, d_units)
+            d_weights.append(jax.tree.map(lambda terms: terms.sum(axis=0), partial_sums))
         d_states = [
             d_state if first is None else _where(first, [0] * len(d_state), d_state)
             for d_state, first in zip(self._split(d.state), self._first_resets(starts), strict=True)
@@ -208,6 +215,16 @@ class Layer:
 
     def _trim(self, array: jax.Array) -> jax.Array:
         return _resize_planes(array, pair_width(self.gates.hidden), self.gates.hidden)
+
+
+def _pieces(terms: int, weights: int) -> int:
+    """Into how many equal pieces to cut the sum that gives a weight gradient.
+
+    Few weights make too few tiles to fill the GPU. XLA would cut the sum itself, but into a power
+    of two, after padding and so copying both operands.
+    """
+    wanted = min(PROCESSORS, 2 * PROCESSORS * 128 * 64 // weights, terms // 64)
+    return max((n for n in range(2, wanted + 1) if terms % n == 0), default=1)
 
 
 def _resize_planes(array: jax.Array, old: int, new: int) -> jax.Array:

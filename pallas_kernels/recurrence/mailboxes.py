@@ -88,33 +88,6 @@ class ClusterMailbox(Mailbox):
         self.gpu.sync_cluster()
 
 
-class BulkMailbox(ClusterMailbox):
-    """Parcels are packed in the block's own shared memory, and cross the cluster whole."""
-
-    def __init__(
-        self, gpu: Machine, plan: Plan, memory: SharedMemory, words: int, position: Position
-    ) -> None:
-        super().__init__(gpu, plan, memory, words, position)
-        self.parcel_words = words // plan.blocks
-        self.outbox = BlockMailbox(gpu, memory, words if plan.scatters else self.parcel_words, 2)
-
-    def post(self, step: Value, to: Value | None, place: Shared, words: Sequence[Value]) -> None:
-        place += 0 if to is None else to * self.parcel_words
-        self.outbox.post(step, None, place, words)
-
-    def dispatch(self, step: Value) -> None:
-        gpu, plan = self.gpu, self.plan
-        gpu.release_to_bulk()
-        self.outbox.dispatch(step)
-        inbox, barrier = self._buffer(step)
-        peer = (gpu.thread >> 5) + plan.warps * (gpu.thread & 31)
-        parcel = self.outbox.collect(step) + (peer * self.parcel_words if plan.scatters else 0)
-        gpu.send_bulk(
-            peer, inbox + self.parcel, parcel, self.parcel_words, barrier, peer < plan.blocks
-        )
-        super().dispatch(step)
-
-
 class GridScratch(NamedTuple):
     """The grid schedule's global memory: parcels, and counters that each have a cache line."""
 
@@ -191,14 +164,12 @@ def open_mailboxes(
     def across_team(words: int) -> Mailbox:
         if plan.schedule == "grid":
             return GridMailbox(gpu, plan, memory, words, position, scratch)
-        kind = BulkMailbox if plan.schedule == "bulk" else ClusterMailbox
-        return kind(gpu, plan, memory, words, position)
+        return ClusterMailbox(gpu, plan, memory, words, position)
 
     if plan.gathers:
         return across_team(plan.operand_words), BlockMailbox(gpu, memory, plan.partial_words)
     if plan.scatters:
         # A warp whose sums are all for other blocks may still be reading last step's operands.
         return BlockMailbox(gpu, memory, plan.operand_words, 2), across_team(plan.partial_words)
-    return BlockMailbox(gpu, memory, plan.operand_words), BlockMailbox(
-        gpu, memory, plan.partial_words
-    )
+    operands = BlockMailbox(gpu, memory, plan.operand_words)
+    return operands, BlockMailbox(gpu, memory, plan.partial_words)

@@ -14,7 +14,7 @@ import numpy as np
 from pallas_kernels.simt import WARP, Grid
 
 TILE = 16
-Schedule = Literal["thread", "block", "cluster", "bulk", "grid"]
+Schedule = Literal["thread", "block", "cluster", "grid"]
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -185,16 +185,11 @@ class Plan:
     def shared_words(self) -> int:
         words = self.stages * self.passes * self.work.streamed_words * (self.seats + self.seats % 2)
         if self.schedule != "thread":
-            remote = self.partial_words if self.work.backward else self.operand_words
-            words += self.operand_words + self.partial_words
-            words += self.operand_words * self.scatters + remote * (
-                self.schedule in ("cluster", "bulk")
-            )
-            if self.schedule == "bulk":
-                words += 2 * (remote if self.scatters else remote // self.blocks)
+            words += self.operand_words * (2 if self.scatters or self.schedule == "cluster" else 1)
+            words += self.partial_words * (2 if self.scatters and self.schedule == "cluster" else 1)
             words += 4 * self.shared_fragments * self.multiplying_threads
         return words + 8 * WARP  # barriers, and rounding up to lines
 
     def grid(self, name: str) -> Grid:
-        cluster = self.blocks if self.schedule in ("cluster", "bulk") else 1
+        cluster = self.blocks if self.schedule == "cluster" else 1
         return Grid(name, self.teams * self.blocks, self.threads, self.shared_words, cluster)

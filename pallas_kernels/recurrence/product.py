@@ -106,7 +106,9 @@ class TensorCoreProduct:
         gpu, plan, dtype = self.gpu, self.plan, self.plan.work.dtype
         first = (position.direction * plan.blocks + position.member) * plan.fragments
         column = self.thread * (16 // dtype.itemsize)
-        spare = memory.reserve(4 * plan.shared_fragments * plan.multiplying_threads) + 4 * self.thread
+        spare = (
+            memory.reserve(4 * plan.shared_fragments * plan.multiplying_threads) + 4 * self.thread
+        )
         fragments: list[list[Value] | Shared] = []
         for index in range(plan.fragments):
             words = gpu.load(weights.at(first + index, column), 4)

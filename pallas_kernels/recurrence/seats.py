@@ -112,4 +112,4 @@ def find_seats(gpu: Machine, plan: Plan, position: Position) -> list[Seat]:
 
 def warp_is_seated(gpu: Machine, plan: Plan) -> Value | bool:
     warps = ceil_div(plan.seats, WARP)
-    return warps == plan.warps or gpu.thread < warps * WARP
+    return plan.schedule == "thread" or warps == plan.warps or gpu.thread < warps * WARP

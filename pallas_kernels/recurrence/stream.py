@@ -44,8 +44,7 @@ class Stream:
 
     def read(self, step: Value) -> list[tuple[Value, list[list[Pair]]]]:
         """For each seat, the step's flags and each source's planes. Call it once for each step."""
-        self._fetch(step + (self.plan.stages - 1))
-        self.gpu.wait_for_copies(self.plan.stages - 1)
+        self.gpu.wait_for_copies(self.plan.stages - 2)
         inputs = []
         for index in range(self.plan.passes):
             slots = _Slots(self, step, index)
@@ -55,6 +54,7 @@ class Stream:
             ]
             flags = jnp.int32(REAL) if self.flags is None else self.gpu.load(slots.take(1))[0]
             inputs.append((flags, planes))
+        self._fetch(step + (self.plan.stages - 1))
         return inputs
 
     def _load(self, slot: Shared, source: Buffer) -> Pair:

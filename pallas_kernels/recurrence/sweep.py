@@ -8,7 +8,13 @@ import jax.numpy as jnp
 from pallas_kernels.recurrence.mailboxes import GridScratch, join_grid, open_mailboxes
 from pallas_kernels.recurrence.plan import Plan
 from pallas_kernels.recurrence.product import TensorCoreProduct, ThreadProduct
-from pallas_kernels.recurrence.seats import Pair, count_planes, find_position, find_seats, warp_is_seated
+from pallas_kernels.recurrence.seats import (
+    Pair,
+    count_planes,
+    find_position,
+    find_seats,
+    warp_is_seated,
+)
 from pallas_kernels.recurrence.stream import Stream
 from pallas_kernels.simt import Buffer, Machine, SharedMemory, Value
 
@@ -82,14 +88,18 @@ class Sweep:
                 for target, pairs in zip(targets, planes, strict=True):
                     seat.store_planes(target, stream.row(seat, step), pairs, where)
 
+        def prepare_all(step: Value) -> list[Any]:
+            return [prepare(step, *inputs) for inputs in stream.read(step)]
+
         def take_step(step: Value, state: Any) -> Any:
-            carries, sent, results = state
+            (carries, sent, results), early = state
 
             def meanwhile() -> list[Any]:
+                prepared = prepare_all(step + 1 if early else step)
                 store(step - 1, results, step > 0)
-                return [prepare(step, *inputs) for inputs in stream.read(step)]
+                return prepared
 
-            def advance_all() -> Any:
+            def advance_all(prepared: list[Any]) -> Any:
                 taken = [
                     advance(i, carries[i], prepared[i], product.receive(step, seat, sent[i]))
                     for i, seat in enumerate(seats)
@@ -98,12 +108,16 @@ class Sweep:
                 return new_carries, send(step + 1, operands), new_results
 
             prepared = product.multiply(step, lambda: gpu.when(seated, meanwhile))
-            return gpu.when(seated, advance_all, (carries, sent, nothing))
+            if early:
+                return advance_all(early), prepared
+            return gpu.when(seated, lambda: advance_all(prepared), (carries, sent, nothing)), None
 
         zeros = [jnp.float32(0)] * 2
         nothing = [[[zeros] * count_planes(self.plan, target) for target in targets]] * len(seats)
         sent = gpu.when(seated, lambda: send(jnp.int32(0), first_operands))
-        carries, _, results = gpu.loop(steps, take_step, (carries, sent, nothing))
+        # A thread that never waits for others prepares a step ahead, beside its own arithmetic.
+        early = prepare_all(jnp.int32(0)) if self.plan.schedule == "thread" else None
+        (carries, _, results), _ = gpu.loop(steps, take_step, ((carries, sent, nothing), early))
         if steps == stream.steps:
             store(jnp.int32(steps - 1), results, True)
         product.close(jnp.int32(steps))

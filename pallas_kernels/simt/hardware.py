@@ -50,7 +50,9 @@ def run(
     def call(updated_refs: Sequence[Any]) -> Sequence[jax.Array]:
         def kernel(*refs: Any) -> None:
             refs = (*refs[: len(inputs)], *updated_refs, *refs[len(inputs) :])
-            *buffers, shared = (Buffer(ref, ref.shape, ref.dtype) for ref in refs)
+            *buffers, shared = (
+                Buffer(ref, ref.shape, ref.dtype, i >= len(inputs)) for i, ref in enumerate(refs)
+            )
             body(Hardware(shared), buffers)
 
         cluster = {"cluster": (grid.cluster,), "cluster_names": ("peer",)}
@@ -207,19 +209,6 @@ class Hardware(Machine):
     def send(self, peer: Index, target: Shared, words: Sequence[Value], barrier: Shared) -> None:
         text = f"st.async.shared::cluster.{_COUNTED}.{_VECTOR[len(words)]} [$to], $words, [$count];"
         ptx(text, to=self._at_peer(peer, target), words=words, count=self._at_peer(peer, barrier))
-
-    def release_to_bulk(self) -> None:
-        ptx("fence.proxy.async.shared::cta;")
-
-    def send_bulk(
-        self, peer: Index, target: Shared, source: Shared, words: int, barrier: Shared, where: Value
-    ) -> None:
-        text = (
-            f"$guard cp.async.bulk.shared::cluster.shared::cta.{_COUNTED} "
-            f"[$to], [$source], {4 * words}, [$count];"
-        )
-        to, count = self._at_peer(peer, target), self._at_peer(peer, barrier)
-        self._access(text, where=where, to=to, source=source, count=count)
 
     def fetch(
         self, target: Shared, source: Global, words: int, barrier: Shared, where: Condition

@@ -41,6 +41,7 @@ class Buffer:
     handle: Any
     shape: tuple[int, ...]
     dtype: np.dtype
+    writable: bool = True
 
     def at(self, row: Index, column: Index = 0) -> "Global":
         return Global(self, row, column)

@@ -19,7 +19,6 @@ from pallas_kernels.simt.machine import Global, Value
 # Mosaic keeps a scalar in one register of each thread and never moves it between threads, so the
 # threads are free to hold different values there.
 _SCALAR = plgpu.Layout.WG_SPLAT(())
-_REF = plgpu.RefType()
 _CONSTRAINTS = {"i1": "b", "i32": "r", "i64": "l", "f32": "f"}
 
 
@@ -27,7 +26,7 @@ def inline(
     emit: Callable[..., Sequence[ir.Value]], results: Sequence[DTypeLike], *operands: Value | Global
 ) -> list[Value]:
     """Calls `emit` on the operands' MLIR values. An address comes without its constant offset."""
-    types = [(_REF, _SCALAR, _SCALAR) if isinstance(x, Global) else _SCALAR for x in operands]
+    types = [_address_type(x) if isinstance(x, Global) else _SCALAR for x in operands]
     scalars = [plgpu.ShapeDtypeStruct((), np.dtype(dtype), _SCALAR) for dtype in results]
 
     @plgpu.inline_mgpu(arg_types=types, return_type=scalars)
@@ -89,6 +88,12 @@ def ptx(
         return [llvm.extractvalue(ir.Type.parse(t), result, [i]) for i, t in enumerate(types)]
 
     return inline(emit, results, *registers)
+
+
+def _address_type(address: Global) -> tuple[Any, ...]:
+    # From JAX 0.12 on, a kernel must declare that it doesn't write to its inputs.
+    access = {"write": address.buffer.writable} if hasattr(plgpu.RefType, "write") else {}
+    return plgpu.RefType(**access), _SCALAR, _SCALAR
 
 
 def _register(scalar: mgpu.FragmentedArray) -> ir.Value:

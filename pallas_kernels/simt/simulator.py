@@ -221,17 +221,6 @@ class Simulator(Machine):
         self._write(target, self._matrix(words), True, block)
         self._add(barrier, -len(words), True, block)
 
-    def release_to_bulk(self) -> None:
-        """Writes are visible at once."""
-
-    def send_bulk(
-        self, peer: Index, target: Shared, source: Shared, words: int, barrier: Shared, where: Value
-    ) -> None:
-        def copy(part: Value, _: None) -> None:
-            self.send(peer, target + 4 * part, self.load(source + 4 * part, 4), barrier)
-
-        self.when(where, lambda: self.loop(words // 4, copy, None))
-
     def fetch(
         self, target: Shared, source: Global, words: int, barrier: Shared, where: Condition
     ) -> None:
