@@ -1,31 +1,18 @@
 """Times the scan engine against Flax's cells on the CPU.
 
-    python benchmarks/cpu_recurrence.py
-
-The two sides take turns, and each keeps its best time, so that a busy machine is fair to both.
+python benchmarks/cpu_recurrence.py
 """
 
 import argparse
 import functools
-import time
 
 import flax.linen as nn
 import jax
+from stopwatch import best_milliseconds, print_row, start_table
 
 import jrnn
 
 CELLS = {"LSTM": (jrnn.LSTMCell, nn.OptimizedLSTMCell), "GRU": (jrnn.GRUCell, nn.GRUCell)}
-
-
-def best_milliseconds(calls, rounds):
-    """The shortest time of each call, after one round that compiles."""
-    times = [[] for _ in calls]
-    for _ in range(rounds + 1):
-        for call, taken in zip(calls, times, strict=True):
-            start = time.perf_counter()
-            jax.block_until_ready(call())
-            taken.append(1e3 * (time.perf_counter() - start))
-    return [min(taken[1:]) for taken in times]
 
 
 def with_gradients(outputs):
@@ -54,12 +41,11 @@ def main():
     *input_shape, hidden_size = options.shape
     xs = jax.random.normal(jax.random.key(1), input_shape)
 
-    print(f"B, T, D, H = {tuple(options.shape)}; JAX {jax.__version__}\n")
-    print("| cell | pass | jrnn, ms | Flax, ms | speed-up |\n| --- | --- | --- | --- | --- |")
+    start_table("cell", "pass", "jrnn, ms", "Flax, ms", "speed-up")
     for kind, makers in CELLS.items():
         cell, flax_cell = (make(hidden_size) for make in makers)
         for name, ours, theirs in compare(cell, flax_cell, xs, options.rounds):
-            print(f"| {kind} | {name} | {ours:.1f} | {theirs:.1f} | {theirs / ours:.2f} |")
+            print_row(kind, name, ours, theirs, theirs / ours)
 
 
 if __name__ == "__main__":
