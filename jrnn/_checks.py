@@ -149,8 +149,9 @@ def concrete(value: AnyArray) -> np.ndarray | None:
 def within(values: AnyArray, highest: int) -> jax.Array:
     """Where 0 <= values <= highest, for integers of any width."""
     values = jnp.asarray(values)
-    highest = min(highest, jnp.iinfo(values.dtype).max)
-    return (values >= 0) & (values <= highest) if highest >= 0 else jnp.zeros_like(values, bool)
+    if values.dtype.itemsize < 4:  # too narrow to be compared with highest
+        values = values.astype(jnp.int32)
+    return (values >= 0) & (values <= highest)
 
 
 def lengths(
@@ -260,10 +261,10 @@ def batch_shape(name: str, value: Any) -> Shape:
     """A tuple of axis sizes."""
     if not isinstance(value, tuple | list):
         raise TypeError(f"{name} must be a tuple, such as (batch,), but is {describe(value)}.")
-    return tuple(
-        axis if jax.export.is_symbolic_dim(axis) else integer(name, axis, minimum=0)
-        for axis in value
-    )
+    for axis in value:
+        if not jax.export.is_symbolic_dim(axis):
+            integer(name, axis, minimum=0)
+    return tuple(value)
 
 
 def _wrong_option(name: str, value: Any, expected: str) -> TypeError:

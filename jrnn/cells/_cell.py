@@ -65,13 +65,13 @@ class Cell(Layer):
         """
 
 
-def overrides_step(cell: Cell, base: type[Cell]) -> bool:
+def overrides_step(cell: Cell, base: Any) -> bool:
     """Whether a subclass of `base` has replaced its step."""
     return type(cell).step is not base.step
 
 
 def step_arguments(
-    cell: Cell, base: type[Cell], params: Params, state: State, x: Any, dtype: DTypeLike | None
+    cell: Cell, base: Any, params: Params, state: State, x: Any, dtype: DTypeLike | None
 ) -> tuple[Params, State, jax.Array, np.dtype]:
     """The arguments of `base.step`, checked and converted."""
     x = _checks.floats("x", x, EMBED_FIRST)

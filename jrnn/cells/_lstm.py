@@ -106,7 +106,7 @@ class LSTMCell(GatedCell):
 
     def init_unit_params(self, key: jax.Array, dtype: DTypeLike) -> Weights:
         """The peepholes, which start at zero, and the scale and offset of the normalised c."""
-        fills = {}
+        fills: dict[str, int] = {}
         if self.peephole:
             fills |= {"input_peephole": 0, "forget_peephole": 0, "output_peephole": 0}
         if self.layer_norm:

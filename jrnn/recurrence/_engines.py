@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -56,7 +57,8 @@ def run_cell(
         shape=(*call.given_axes, xs.shape[-1]),
         requested=call.implementation,
         reason=lambda: (
-            kernel_obstacle(cell, params) or _fused.unsupported_reason(cell, params, call.dtype)
+            kernel_obstacle(cell, params)
+            or _fused.unsupported_reason(cast(GatedCell, cell), params, call.dtype)
         ),
         expects_kernel=isinstance(cell, GatedCell),
     )
@@ -74,6 +76,7 @@ def _compute(
 
     sweeps = tuple(_sweep(cell, each, xs.shape[0], call) for each in directions)
     if call.implementation == "pallas" and call.checkpoint_every is None:
+        assert isinstance(cell, GatedCell)
         params = tuple(each.params for each in directions)
         reverse = tuple(each.reverse for each in directions)
         states, ys = _fused.run_cells(
@@ -119,6 +122,7 @@ def _run_alone(
     ) -> tuple[State, jax.Array]:
         if call.implementation == "scan":
             return _scan.run_cell(cell, params, xs, mask, sweep, reverse=reverse, dtype=dtype)
+        assert isinstance(cell, GatedCell)
         (state,), ys = _fused.run_cells(
             cell, (params,), xs, mask, (sweep,), reverse=(reverse,), dtype=dtype
         )

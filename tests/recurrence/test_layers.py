@@ -1,12 +1,14 @@
 """`Stack`, `Bidirectional`, and dropout."""
 
 import functools
+import pickle
 
 import jax
 import numpy as np
 import pytest
 
 import jrnn
+from jrnn.recurrence._reversed import Reversed
 from tests.recurrence import reference
 from tests.recurrence.helpers import (
     assert_equal,
@@ -41,6 +43,12 @@ def test_reversed_layers_equal_the_numpy_loop(layer):
     assert_close((state, ys), reference.run(layer, *inputs, reverse=True, **ARRAYS))
 
 
+def test_a_layer_that_always_reads_backwards():
+    params = random_params(Reversed(ELMAN), 3)
+    result = runner(Reversed(ELMAN), implementation="scan")(params, XS, **ARRAYS)
+    assert_close(result, reference.run(ELMAN, params, XS, reverse=True, **ARRAYS))
+
+
 def test_parameters_nest_as_states_do():
     (first, lstm), ((_, gru),) = random_params(NEST, 3)
     (first_state, lstm_state), ((_, gru_state),) = NEST.initial_state((2,))
@@ -56,11 +64,12 @@ def test_equal_cells_get_weights_of_their_own():
     assert len({each["input_kernel"].tobytes() for each in (forward, backward, last)}) == 3
 
 
-def test_layers_are_frozen_and_hashable():
+def test_layers_are_frozen_hashable_and_picklable():
     assert {jrnn.Stack([GRU, ELMAN]), jrnn.Stack((jrnn.GRUCell(4), ELMAN))} == {
         jrnn.Stack([GRU, ELMAN])
     }
     assert jrnn.Stack([GRU]) != jrnn.Stack([GRU], dropout=0.1)
+    assert pickle.loads(pickle.dumps(jrnn.Stack([GRU]))) == jrnn.Stack([GRU])
     with pytest.raises(AttributeError):
         NEST.dropout = 0.5
 

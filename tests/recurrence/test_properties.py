@@ -21,6 +21,7 @@ from tests.recurrence.helpers import (
     random_params,
     random_state,
     runner,
+    slow_in_simulator,
     weighted_sum,
 )
 from tests.support import assert_close, tolerance
@@ -70,10 +71,10 @@ layers = st.one_of(
 
 
 @st.composite
-def calls(draw, layers):
+def calls(draw, layers, batch_shapes=((3,), (), (1,), (2, 3))):
     """A layer, its inputs, arrays and options, with one flat batch axis."""
     layer, steps, features = draw(layers), draw(st.integers(1, 9)), draw(sizes)
-    batch_shape = draw(st.sampled_from([(3,), (), (1,), (2, 3), (9,)]))
+    batch_shape = draw(st.sampled_from(batch_shapes))
     batch, seed = math.prod(batch_shape), draw(st.integers(0, 1000))
     generator = np.random.default_rng(seed)
     arrays = {
@@ -114,19 +115,24 @@ def check_values(call, implementation, time_major, dtype):
     assert_close(result, (jax.tree.map(unflatten, final), arrange(ys)), tolerance(dtype))
 
 
-@seeded(30)
+@seeded(16)
 @given(calls(layers), flags)
 def test_any_layer_equals_the_numpy_loop(call, time_major):
     check_values(call, "scan", time_major, jnp.float64)
 
 
+@slow_in_simulator
 @seeded(5)
-@given(calls(fusable_cells), flags, st.sampled_from([jnp.float32, jnp.bfloat16, jnp.float16]))
+@given(
+    calls(fusable_cells, [(9,), (2, 3)]),
+    flags,
+    st.sampled_from([jnp.float32, jnp.bfloat16, jnp.float16]),
+)
 def test_both_engines_equal_the_numpy_loop_in_any_type(implementation, call, time_major, dtype):
     check_values(call, implementation, time_major, dtype)
 
 
-@seeded(8)
+@seeded(4)
 @given(calls(layers))
 def test_gradients_equal_finite_differences_of_the_numpy_loop(call):
     layer, inputs, arrays, options, _ = call

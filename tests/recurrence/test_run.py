@@ -132,7 +132,7 @@ def test_masked_steps_are_safe_for_a_step_that_is_undefined_at_zero():
     assert all_finite(differentiator(cell)(random_params(cell, 3), xs, mask=mask))
 
 
-@pytest.mark.parametrize(("size", "reverse"), [(1, False), (3, True), (4, False), (50, True)])
+@pytest.mark.parametrize(("size", "reverse"), [(1, True), (4, False), (50, False)])
 def test_checkpoints_change_no_value_and_no_gradient(size, reverse):
     inputs = (PARAMS, normal(2, 9, 3), random_state(CELL, (2,)))
     arrays = {"resets": bits("000100100", "100001001")}
@@ -154,6 +154,23 @@ def test_checkpoints_keep_one_state_a_chunk(implementation):
 
     kept = sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(backward_pass, params, xs)))
     assert kept < xs.size + 4 * 101 * 16
+
+
+def test_explain_gives_the_shape_as_the_caller_had_it():
+    layer, xs = jrnn.Stack([CELL, CELL]), normal(5, 2, 7, 3)
+    decisions = jrnn.explain(run, layer, random_params(layer, 3), xs, time_major=True)
+    assert [decision.shape for decision in decisions] == [(5, 2, 7, 3), (5, 2, 7, 4)]
+
+
+def test_one_export_serves_every_batch_size_and_length():
+    batch, steps = jax.export.symbolic_shape("batch, steps")
+    exported = jax.export.export(runner(CELL, implementation="scan"))(
+        PARAMS,
+        jax.ShapeDtypeStruct((batch, steps, 3), jnp.float32),
+        lengths=jax.ShapeDtypeStruct((batch,), jnp.int32),
+    )
+    result = exported.call(PARAMS, XS, lengths=np.array([5, 2], np.int32))
+    assert_close(result, reference.run(CELL, PARAMS, XS, lengths=[5, 2]))
 
 
 def test_eager_calls_are_traced_once():

@@ -1,0 +1,1 @@
+from tests.transforms.conftest import quick_compilation  # noqa: F401
