@@ -159,9 +159,7 @@ def _decide(
     if requested == "scan":
         return Decision(operation, layer, shape, "scan", 'implementation="scan" was given')
     first, second = (_platform_reason, reason) if expects_kernel else (reason, _platform_reason)
-    # Finding a reason may trace a cell's gates, to which a mesh would add operations of its own.
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        obstacle = first() or second()
+    obstacle = first() or second()
     if obstacle is None:
         return Decision(operation, layer, shape, "pallas", "the fused kernel applies")
     if requested == "pallas":

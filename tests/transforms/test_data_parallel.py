@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from examples import data_parallel
+from tests.promotion import default_promotion
 from tests.support import assert_close
 
 STEPS, BATCH_SIZE = 3, 8
@@ -21,7 +22,7 @@ ARGUMENTS = ["--steps", str(STEPS), "--batch-size", str(BATCH_SIZE)]
 @pytest.fixture(scope="module", autouse=True)
 def standard_promotion():
     """optax relies on it."""
-    with jax.numpy_dtype_promotion("standard"):
+    with default_promotion():
         yield
 
 
