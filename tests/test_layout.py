@@ -1,0 +1,108 @@
+"""Imports point one way, and the public names are those of the API reference."""
+
+import ast
+import importlib
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.docs.samples import ROOT, SOURCES
+
+# Each part may import only from the rows above its own, and from itself.
+ORDER = [
+    ["pallas_kernels"],
+    ["jrnn._errors"],
+    ["jrnn._checks"],
+    ["jrnn._dispatch", "jrnn._transforms", "jrnn.cells"],
+    ["jrnn.recurrence", "jrnn.ctc"],
+    ["jrnn._modules", "jrnn.interop"],
+    ["jrnn"],
+    ["jrnn.nnx", "jrnn.linen"],
+]
+ROW = {part: row for row, parts in enumerate(ORDER) for part in parts}
+FRAMEWORKS = {
+    "flax": {"jrnn.nnx", "jrnn.linen", "jrnn.interop"},
+    "keras": {"jrnn.interop"},
+    "onnx": {"jrnn.interop"},
+    "torch": {"jrnn.interop"},
+}
+PUBLIC_MODULES = ["jrnn", "jrnn.interop", "jrnn.linen", "jrnn.nnx"]
+
+
+def part_of(name):
+    """The entry of ORDER that a dotted name is in, or else its top-level package."""
+    words = name.split(".")
+    return ".".join(words[:2]) if ".".join(words[:2]) in ROW else words[0]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way():
+    faults = []
+    for path in SOURCES:
+        own = part_of(".".join(path.relative_to(ROOT).with_suffix("").parts))
+        if own == "jrnn" and path != ROOT / "jrnn/__init__.py":
+            faults.append(f"{path} has no place in ORDER")
+        for name in imports(path):
+            other = part_of(name)
+            is_backwards = other != own and ROW.get(other, -1) >= ROW[own]
+            if is_backwards or own not in FRAMEWORKS.get(other, {own}) or "._src" in name:
+                faults.append(f"{path.relative_to(ROOT)} imports {name}")
+    assert not faults
+
+
+def test_the_functional_core_loads_no_framework():
+    heavy = [*FRAMEWORKS, "jax.experimental.pallas"]
+    script = f"""
+import sys, jrnn
+jrnn.interop.from_flax
+assert not (loaded := [name for name in {heavy} if name in sys.modules]), loaded
+jrnn.nnx.LSTM, jrnn.linen.LSTM
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+
+
+def public_objects():
+    for module in map(importlib.import_module, PUBLIC_MODULES):
+        yield from ((f"{module.__name__}.{name}", getattr(module, name)) for name in module.__all__)
+
+
+def test_the_api_reference_lists_exactly_the_public_names():
+    listed = re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text("utf-8"), re.MULTILINE)
+    assert sorted(listed) == sorted(name for name, _ in public_objects())
+
+
+def test_every_public_name_has_a_docstring_with_an_example():
+    section = re.compile(r"Examples:\s+>>>")  # the site shows no other heading as code
+    assert [
+        name for name, value in public_objects() if not section.search(value.__doc__ or "")
+    ] == []
+
+
+def test_only_the_flax_modules_have_public_file_names():
+    public = [path.name for path in ROOT.glob("jrnn/**/*.py") if not path.name.startswith("_")]
+    assert sorted(public) == ["linen.py", "nnx.py"]
+
+
+@pytest.mark.parametrize("page", ["README.md", "mkdocs.yml"])
+def test_every_page_is_listed(page):
+    text = (ROOT / page).read_text("utf-8")
+    assert [path.name for path in ROOT.glob("docs/*.md") if path.name not in text] == []
+
+
+def test_every_example_is_in_the_docs():
+    text = (ROOT / "docs/examples.md").read_text("utf-8")
+    included = re.findall(r'--8<-- "examples/(.*)"', text)
+    assert sorted(included) == sorted(path.name for path in ROOT.glob("examples/*.py"))
