@@ -97,6 +97,7 @@ def test_shard_map_traces_when_one_argument_alone_varies(field):
     assert {shape[0] for shape in shapes(results)} == {len(tiled)}
 
 
+@pytest.mark.slow
 def test_exports_for_any_batch_size():
     [rows] = jax.export.symbolic_shape("rows")
     batch = jax.tree.map(
