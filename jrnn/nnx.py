@@ -31,7 +31,7 @@ class RNN(nnx.Module):
 
     Attributes:
         layer: The layer, for `layer.initial_state` and `layer.output_size`.
-        params: The tree that `layer.init` returns, with an `nnx.Param` for each array.
+        weights: The tree that `layer.init` returns, with an `nnx.Param` for each array.
 
     Examples:
         >>> import jax.numpy as jnp, jrnn
@@ -63,7 +63,7 @@ class RNN(nnx.Module):
         self.checkpoint_every = checkpoint_every
         self.implementation = implementation
         self.deterministic = deterministic
-        self.params = _init(layer, in_features, param_dtype, rngs)
+        self.weights = _init(layer, in_features, param_dtype, rngs)
         self.rngs = nnx.data(rngs.dropout.fork() if _modules.has_dropout(layer) else None)
 
     def __call__(
@@ -100,7 +100,7 @@ class RNN(nnx.Module):
             dropout_key = self.rngs() if rngs is None else rngs.dropout()
         return jrnn.run(
             self.layer,
-            _arrays(self.params),
+            _arrays(self.weights),
             xs,
             state,
             lengths=lengths,
@@ -210,11 +210,11 @@ class Cell(nnx.RNNCellBase):
         self.in_features = in_features
         self.dtype = dtype
         self.param_dtype = param_dtype
-        self.params = _init(cell, in_features, param_dtype, rngs)
+        self.weights = _init(cell, in_features, param_dtype, rngs)
 
     def __call__(self, carry: State, inputs: jax.Array) -> tuple[State, jax.Array]:
         """Takes one step on inputs `[B, D]`, and returns the new state and the output."""
-        return _modules.step(self, _arrays(self.params), carry, inputs)
+        return _modules.step(self, _arrays(self.weights), carry, inputs)
 
     def initialize_carry(
         self,

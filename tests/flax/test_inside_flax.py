@@ -18,7 +18,7 @@ LMU = jrnn.LMUCell(UNITS, order=3, theta=4.0)
 
 def nnx_cell(cell, **options):
     module = nnx.eval_shape(lambda: jrnn.nnx.Cell(cell, INPUTS, rngs=nnx.Rngs(0), **options))
-    module.params = jax.tree.map(nnx.Param, random_params(cell))
+    module.weights = jax.tree.map(nnx.Param, random_params(cell))
     return module
 
 

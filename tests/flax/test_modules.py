@@ -28,7 +28,7 @@ PARAMS = random_params(LAYER)
 
 def nnx_rnn(layer, params, **options):
     rnn = nnx.eval_shape(lambda: jrnn.nnx.RNN(layer, INPUTS, rngs=nnx.Rngs(0), **options))
-    rnn.params = jax.tree.map(nnx.Param, params)
+    rnn.weights = jax.tree.map(nnx.Param, params)
     return rnn
 
 
@@ -145,7 +145,7 @@ def test_an_nnx_optimizer_trains_every_parameter(stepped):
 
     rnn = nnx_rnn(LAYER, PARAMS)
     train(rnn, nnx.Optimizer(rnn, optax.sgd(0.1), wrt=nnx.Param))
-    assert_close(jax.tree.leaves(rnn.params), jax.tree.leaves(stepped))
+    assert_close(jax.tree.leaves(rnn.weights), jax.tree.leaves(stepped))
 
 
 def test_linen_gradients_have_the_stored_form(stepped):
@@ -170,6 +170,13 @@ def test_linen_modules_draw_their_own_parameters_once():
     assert not np.allclose(first, third)
     (again, *_), _ = Model().apply(variables, XS, mutable=True)
     assert_close(again, first)
+
+
+def test_an_nnx_module_crosses_the_bridge_to_linen():
+    """Linen would refuse an attribute called params."""
+    module = nnx.bridge.to_linen(jrnn.nnx.GRU, INPUTS, UNITS)
+    _, ys = jax.eval_shape(module.apply, jax.eval_shape(module.init, KEY, XS), XS)
+    assert ys.shape == (*XS.shape[:2], UNITS)
 
 
 def test_linen_keeps_more_than_ten_layers_in_order():

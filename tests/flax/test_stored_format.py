@@ -118,7 +118,7 @@ DEEP_GRU = under("0/0", GRU) | under("0/1", GRU) | under("1/0", UPPER) | under("
 def test_modules(name, first, options, params):
     sizes = (3, first) if first == 4 else (first, 3)
     module = nnx.eval_shape(lambda: getattr(jrnn.nnx, name)(*sizes, **options, rngs=nnx.Rngs(0)))
-    assert shapes(nnx.to_pure_dict(nnx.state(module))) == under("params", params)
+    assert shapes(nnx.to_pure_dict(nnx.state(module))) == under("weights", params)
 
     module = getattr(jrnn.linen, name)(first, **options)
     inputs = (first.initial_state((2,)), XS[:, 0]) if name == "Cell" else (XS,)
@@ -130,7 +130,7 @@ def test_modules(name, first, options, params):
 def test_an_nnx_module_with_dropout_also_stores_its_stream():
     module = nnx.eval_shape(lambda: jrnn.nnx.GRU(3, 4, **DEEP, dropout=0.1, rngs=nnx.Rngs(0)))
     stream = {"rngs/count": (), "rngs/key": ()}
-    assert shapes(nnx.to_pure_dict(nnx.state(module))) == under("params", DEEP_GRU) | stream
+    assert shapes(nnx.to_pure_dict(nnx.state(module))) == under("weights", DEEP_GRU) | stream
 
 
 def test_an_orbax_round_trip(tmp_path):
