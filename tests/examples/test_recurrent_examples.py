@@ -1,0 +1,38 @@
+"""Quick runs of examples/sequential_digits.py and examples/custom_cell.py."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import jrnn
+from examples import custom_cell, sequential_digits
+from tests.promotion import default_promotion
+
+
+def accuracies(example, capsys, *arguments):
+    with default_promotion():
+        example.main(list(arguments))
+    return map(float, re.findall(r"accuracy .*: (.*)%", capsys.readouterr().out))
+
+
+@pytest.mark.parametrize("cell", ["lstm", pytest.param("lmu", marks=pytest.mark.slow)])
+def test_digits_are_learned(cell, capsys):
+    before, after = accuracies(sequential_digits, capsys, "--cell", cell, "--epochs", "2")
+    assert before < 30
+    assert after > 60
+
+
+def test_the_custom_cell_learns_and_needs_its_resets(capsys):
+    with_resets, without = accuracies(custom_cell, capsys, "--steps", "40")
+    assert with_resets > 80
+    assert without < 60
+
+
+@pytest.mark.usefixtures("kernels")
+def test_the_custom_cell_takes_the_kernel():
+    params, _ = jax.eval_shape(custom_cell.initial_model)
+    digits, resets, _ = custom_cell.make_batch(np.random.default_rng(0))
+    [decision] = jrnn.explain(custom_cell.predict, params, digits, resets)
+    assert decision.implementation == "pallas"
