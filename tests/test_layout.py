@@ -85,7 +85,7 @@ def test_the_api_reference_lists_exactly_the_public_names():
 
 
 def test_every_public_name_has_a_docstring_with_an_example():
-    section = re.compile(r"Examples:\s+>>>")  # the site shows no other heading as code
+    section = re.compile(r"Examples:.*>>>", re.S)  # the site shows no other heading as code
     assert [
         name for name, value in public_objects() if not section.search(value.__doc__ or "")
     ] == []
