@@ -1,20 +1,44 @@
 """Compiles many benchmark jobs at once, and then times them one at a time on a quiet GPU."""
 
-import concurrent.futures as futures
+import collections
 import multiprocessing
 import os
 import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from concurrent import futures
+from typing import Any, NamedTuple
 
-# A job compiles and checks what it needs, and returns the function that measures it.
-Job = Callable[[], Callable[[], dict[str, Any]]]
+import jax
+import numpy as np
 
-_prepared: dict[Hashable, Callable[[], dict[str, Any]]] = {}
+Measure = Callable[[], dict[str, Any]]
+
+# For references, which are run once and not timed.
+QUICK_COMPILE = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+
+_prepared: dict[Hashable, Measure] = {}
 
 
-def milliseconds(call: Callable[[], Any], wait: Callable[[Any], Any], rounds: int = 5) -> float:
+class Job(NamedTuple):
+    """Something to measure.
+
+    Attributes:
+        prepare: Compiles and checks what it needs, and returns the function that measures it.
+        group: Jobs of one group share a process, and so its caches. PyTorch's has its own.
+    """
+
+    prepare: Callable[[], Measure]
+    group: Hashable
+
+
+def normal(shape: tuple[int, ...], seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def milliseconds(
+    call: Callable[[], Any], wait: Any = jax.block_until_ready, rounds: int = 3
+) -> float:
     """The time of one call: the median of rounds that each queue 20 calls and wait once.
 
     Calls that take over 2 ms are queued fewer at a time, as waiting is then no part of their cost.
@@ -34,32 +58,29 @@ def milliseconds(call: Callable[[], Any], wait: Callable[[Any], Any], rounds: in
 
 def relative_error(actual: Any, expected: Any) -> float:
     """The largest relative error, in the 2-norm, of any array in a pytree."""
-    import jax
-    import jax.numpy as jnp
 
-    def error(ours: jax.Array, theirs: jax.Array) -> jax.Array:
-        ours, theirs = ours.astype(jnp.float32).ravel(), theirs.astype(jnp.float32).ravel()
-        return jnp.linalg.norm(ours - theirs) / jnp.linalg.norm(theirs)
+    def error(ours: Any, theirs: Any) -> float:
+        ours, theirs = np.asarray(ours, np.float32), np.asarray(theirs, np.float32)
+        return np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
 
-    def largest(*trees: Any) -> jax.Array:
-        return jnp.stack(jax.tree.leaves(jax.tree.map(error, *trees))).max()
-
-    return float(jax.jit(largest)(actual, expected))
+    return float(np.max(jax.tree.leaves(jax.tree.map(error, actual, expected))))
 
 
-def measure_all(
-    jobs: Mapping[Hashable, Job], torch_jobs: Mapping[Hashable, Job]
-) -> dict[Hashable, dict[str, Any]]:
-    """Runs the jobs in worker processes, PyTorch's in one of their own. A failure is a result."""
+def measure_all(jobs: Mapping[Hashable, Job]) -> dict[Hashable, dict[str, Any]]:
+    """Runs the jobs in worker processes. A failure is a result too."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     context = multiprocessing.get_context("spawn")
-    count = max(1, min(len(jobs), (os.cpu_count() or 1) - 2, 14))
-    workers = [futures.ProcessPoolExecutor(1, context) for _ in range(count + 1)]
-    owners = {key: workers[index % count] for index, key in enumerate(jobs)}
-    owners |= dict.fromkeys(torch_jobs, workers[-1])
-    preparing = {
-        key: owners[key].submit(_prepare, key, job) for key, job in {**jobs, **torch_jobs}.items()
-    }
+    count = max(2, min(os.cpu_count() or 1, 16))
+    torch_worker, *others = workers = [
+        futures.ProcessPoolExecutor(1, context) for _ in range(count)
+    ]
+    load, places = dict.fromkeys(others, 0), {"torch": torch_worker}
+    for group, size in collections.Counter(job.group for job in jobs.values()).most_common():
+        if group not in places:
+            places[group] = min(load, key=load.get)
+            load[places[group]] += 1 + size
+    owners = {key: places[job.group] for key, job in jobs.items()}
+    preparing = {key: owners[key].submit(_prepare, key, job) for key, job in jobs.items()}
     futures.wait(preparing.values())
     results = {}
     for key, prepared in preparing.items():
@@ -75,7 +96,7 @@ def measure_all(
 
 
 def _prepare(key: Hashable, job: Job) -> None:
-    _prepared[key] = job()
+    _prepared[key] = job.prepare()
 
 
 def _measure(key: Hashable) -> dict[str, Any]:

@@ -7,63 +7,46 @@ cotangent of the outputs. The input projection is included.
 import functools
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
 import numpy as np
+from cases import Shape
+from harness import QUICK_COMPILE, Measure, milliseconds, normal, relative_error
 
-from benchmarks.harness import milliseconds, relative_error
-
-Measure = Callable[[], dict[str, Any]]
-
-
-class Shape(NamedTuple):
-    batch: int
-    steps: int
-    inputs: int
-    hidden: int
-
-
-def _normal(shape: tuple[int, ...], seed: int) -> np.ndarray:
-    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+import jrnn
 
 
 def _draw_params(template: Any, hidden: int, dtype: str) -> Any:
     """Weights as PyTorch draws them."""
-    import jax
-
     random, bound = np.random.default_rng(0), hidden**-0.5
     return jax.tree.map(lambda x: random.uniform(-bound, bound, x.shape).astype(dtype), template)
 
 
 def _training(forward: Callable[..., Any]) -> Callable[..., Any]:
-    import jax
-
     def train(params: Any, xs: Any, d_ys: Any, options: dict[str, Any]) -> Any:
         ys, pull_back = jax.vjp(lambda params, xs: forward(params, xs, options), params, xs)
         return ys, pull_back(d_ys.astype(ys.dtype))
 
-    return jax.jit(train)
+    return train
+
+
+class UsersCell(jrnn.GatedCell):
+    """Four gates, like an LSTM, but other equations."""
+
+    num_gates = 4
+
+    def gates(self, unit_params: Any, state: Any, from_input: Any, from_hidden: Any) -> Any:
+        a, b, c, d = (x + h for x, h in zip(from_input, from_hidden, strict=True))
+        update = jax.nn.sigmoid(b) * jnp.tanh(c) * jax.nn.sigmoid(d)
+        return jax.nn.sigmoid(a) * jnp.tanh(state) + update
 
 
 def _layer(cell: str, hidden: int, variant: str) -> Any:
-    import jax
-    import jax.numpy as jnp
-
-    import jrnn
-
-    class UsersCell(jrnn.GatedCell):
-        """Four gates, like an LSTM, but other equations."""
-
-        num_gates = 4
-
-        def gates(self, unit_params: Any, state: Any, from_input: Any, from_hidden: Any) -> Any:
-            a, b, c, d = (x + h for x, h in zip(from_input, from_hidden, strict=True))
-            update = jax.nn.sigmoid(b) * jnp.tanh(c) * jax.nn.sigmoid(d)
-            return jax.nn.sigmoid(a) * jnp.tanh(state) + update
-
-    kind = {"LSTM": jrnn.LSTMCell, "GRU": jrnn.GRUCell}[cell]
-    layer = UsersCell(hidden) if variant == "user's cell" else kind(hidden)
-    return jrnn.Bidirectional(layer) if variant == "both directions" else layer
+    kind = UsersCell if variant == "user's cell" else getattr(jrnn, f"{cell}Cell")
+    return jrnn.Bidirectional(kind(hidden)) if variant == "both directions" else kind(hidden)
 
 
 def _options(shape: Shape, variant: str) -> dict[str, np.ndarray]:
@@ -75,44 +58,61 @@ def _options(shape: Shape, variant: str) -> dict[str, np.ndarray]:
     }.get(variant, {})
 
 
-def jrnn_job(shape: Shape, cell: str, dtype: str, variant: str = "", check: bool = True) -> Measure:
-    """The fused kernels, checked against scan at full float32 precision."""
-    import jax
-
-    import jrnn
-
+def _problem(shape: Shape, cell: str, dtype: str, variant: str) -> tuple[Any, tuple[Any, ...]]:
+    """A function of `(params, xs, options)`, and NumPy arguments for `_training` of it."""
     batch, steps, inputs, hidden = shape
     layer = _layer(cell, hidden, variant)
-    params = _draw_params(
-        jax.eval_shape(lambda: layer.init(jax.random.key(0), inputs)), hidden, dtype
-    )
-    xs = _normal((batch, steps, inputs), 2).astype(dtype)
-    d_ys = _normal((batch, steps, layer.output_size), 3).astype(dtype)
-    params, xs, d_ys, options = jax.device_put((params, xs, d_ys, _options(shape, variant)))
+    template = jax.eval_shape(lambda: layer.init(jax.random.key(0), inputs))
+    xs = normal((batch, steps, inputs), 2).astype(dtype)
+    d_ys = normal((batch, steps, layer.output_size), 3).astype(dtype)
 
     def forward(params: Any, xs: Any, options: Any, implementation: str = "pallas") -> Any:
         return jrnn.run(layer, params, xs, implementation=implementation, **options)[1]
 
-    start = time.perf_counter()
-    train = _training(forward).lower(params, xs, d_ys, options).compile()
-    results = jax.block_until_ready(train(params, xs, d_ys, options))
-    facts: dict[str, Any] = {"compile_s": time.perf_counter() - start}
-    facts["peak_bytes"] = _peak_bytes(train)
-    infer = None if variant else jax.jit(forward).lower(params, xs, options).compile()
-    if check:
-        wide = jax.tree.map(lambda x: np.asarray(x, np.float32), (params, xs, d_ys))
-        with jax.default_matmul_precision("highest"):
-            expected = _training(lambda *args: forward(*args, "scan"))(*wide, options)
-        if infer:
-            results, expected = (results, infer(params, xs, options)), (expected, expected[0])
-        facts["error"] = relative_error(results, expected)
+    return forward, (_draw_params(template, hidden, dtype), xs, d_ys, _options(shape, variant))
+
+
+def jrnn_job(shape: Shape, cell: str, dtype: str, variant: str, inference: bool) -> Measure:
+    """The fused kernels, checked against scan at full float32 precision."""
+    forward, arguments = _problem(shape, cell, dtype, variant)
+    inputs = arguments[0], arguments[1], arguments[3]
+    train = jax.jit(_training(forward)).lower(*arguments).compile()
+    infer = jax.jit(forward).lower(*inputs).compile() if inference else None
+    wide = jax.tree.map(lambda x: x.astype(np.float32), arguments[:3])
+    with jax.default_matmul_precision("highest"):
+        on_scan = jax.jit(_training(functools.partial(forward, implementation="scan")))
+        reference = on_scan.lower(*wide, arguments[3]).compile(QUICK_COMPILE)
 
     def measure() -> dict[str, Any]:
-        wait = jax.block_until_ready
-        facts["train_ms"] = milliseconds(lambda: train(params, xs, d_ys, options), wait)
+        params, xs, d_ys, options = jax.device_put(arguments)
+        expected = reference(*wide, options)
+        facts = {
+            "error": relative_error(train(params, xs, d_ys, options), expected),
+            "train_ms": milliseconds(lambda: train(params, xs, d_ys, options)),
+            "peak_bytes": _peak_bytes(train),
+        }
         if infer:
-            facts["forward_ms"] = milliseconds(lambda: infer(params, xs, options), wait)
+            error = relative_error(infer(params, xs, options), expected[0])
+            facts["error"] = float(np.maximum(facts["error"], error))
+            facts["forward_ms"] = milliseconds(lambda: infer(params, xs, options))
         return facts
+
+    return measure
+
+
+def first_call_job(shape: Shape, cell: str, dtype: str) -> Measure:
+    """Training from a cold start, which is timed with the machine to itself."""
+    forward, arguments = _problem(shape, cell, dtype, "")
+
+    def measure() -> dict[str, Any]:
+        on_device, start = jax.block_until_ready(jax.device_put(arguments)), time.perf_counter()
+        train = jax.jit(_training(forward)).lower(*on_device).compile()
+        jax.block_until_ready(train(*on_device))
+        return {
+            "first_call_s": time.perf_counter() - start,
+            "train_ms": milliseconds(lambda: train(*on_device)),
+            "peak_bytes": _peak_bytes(train),
+        }
 
     return measure
 
@@ -124,19 +124,17 @@ def _peak_bytes(compiled: Any) -> int:
 
 def flax_job(shape: Shape) -> Measure:
     """Flax's `OptimizedLSTMCell` in its `RNN`, in float32."""
-    import flax.linen as nn
-    import jax
-
     batch, steps, inputs, hidden = shape
     module = nn.RNN(nn.OptimizedLSTMCell(hidden))
-    xs, d_ys = _normal((batch, steps, inputs), 2), _normal((batch, steps, hidden), 3)
+    xs, d_ys = normal((batch, steps, inputs), 2), normal((batch, steps, hidden), 3)
     params = _draw_params(jax.eval_shape(module.init, jax.random.key(0), xs), hidden, "float32")
     arguments = jax.device_put((params, xs, d_ys, {}))
-    train = _training(lambda params, xs, _: module.apply(params, xs)).lower(*arguments).compile()
-    return lambda: {"train_ms": milliseconds(lambda: train(*arguments), jax.block_until_ready, 3)}
+    train = jax.jit(_training(lambda params, xs, _: module.apply(params, xs)))
+    train = train.lower(*arguments).compile()
+    return lambda: {"train_ms": milliseconds(lambda: train(*arguments))}
 
 
-def cudnn_job(shape: Shape, cell: str, dtype: str) -> Measure:
+def cudnn_job(shape: Shape, cell: str, dtype: str, inference: bool) -> Measure:
     """cuDNN through PyTorch, time-major as it prefers, replayed as a CUDA graph."""
     import torch
 
@@ -161,7 +159,7 @@ def cudnn_job(shape: Shape, cell: str, dtype: str) -> Measure:
         return graph
 
     def replay_time(call: Callable[[], Any]) -> float:
-        return milliseconds(capture(call).replay, lambda _: torch.cuda.synchronize(), 3)
+        return milliseconds(capture(call).replay, lambda _: torch.cuda.synchronize())
 
     with torch.cuda.stream(stream):
         build()[0]()  # what cuDNN and cuBLAS allocate once isn't counted as the layer's memory
@@ -169,11 +167,14 @@ def cudnn_job(shape: Shape, cell: str, dtype: str) -> Measure:
         torch.cuda.reset_peak_memory_stats()
         build()[0]()
         peak = torch.cuda.max_memory_allocated() - before
+    torch.cuda.empty_cache()
 
     def measure() -> dict[str, Any]:
         with torch.cuda.stream(stream):
-            train, forward = map(replay_time, build())
-        return {"train_ms": train, "forward_ms": forward, "peak_bytes": peak}
+            calls = zip(["train_ms", "forward_ms"][: 1 + inference], build(), strict=False)
+            facts = {name: replay_time(call) for name, call in calls}
+        torch.cuda.empty_cache()
+        return {**facts, "peak_bytes": peak}
 
     return measure
 

@@ -17,6 +17,7 @@ Implementation = Literal["scan", "pallas"]
 
 _OLDEST_JAX = (0, 11, 2)
 _COMPUTE_CAPABILITY = "9.0"
+_FEWEST_PROCESSORS = 114  # an H100 PCIe's; with fewer, a cluster of 16 blocks may find no room
 
 
 @dataclasses.dataclass(frozen=True)
@@ -182,6 +183,8 @@ def _platform_reason() -> str | None:
             f"the kernels need a CUDA GPU of compute capability {_COMPUTE_CAPABILITY} "
             f"(H100, H200), and this is a {device.device_kind}"
         )
+    if (processors := getattr(device, "core_count", _FEWEST_PROCESSORS)) < _FEWEST_PROCESSORS:
+        return f"the kernels need a whole H100 or H200, and this device has {processors} processors"
     if jax.__version_info__ < _OLDEST_JAX:
         oldest = ".".join(map(str, _OLDEST_JAX))
         return f"the kernels need JAX {oldest} or newer, and this is {jax.__version__}"

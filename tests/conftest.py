@@ -26,6 +26,10 @@ def pytest_configure(config):
         jax.config.update("jax_platforms", "cpu")
         return
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # several workers share one card
+    # Tuning XLA's own matmuls would take most of the run.
+    os.environ.setdefault(
+        "XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
+    )
     if reason := _dispatch._platform_reason():
         raise pytest.UsageError(f"--gpu was given, but {reason}.")
 

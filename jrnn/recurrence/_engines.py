@@ -58,7 +58,7 @@ def run_cell(
         requested=call.implementation,
         reason=lambda: (
             kernel_obstacle(cell, params)
-            or _fused.unsupported_reason(cast(GatedCell, cell), params, call.dtype)
+            or _fused.unsupported_reason(cast(GatedCell, cell), params, xs.shape, call.dtype)
         ),
         expects_kernel=isinstance(cell, GatedCell),
     )

@@ -20,12 +20,16 @@ from pallas_kernels import recurrence as kernels
 _TF32_OR_LESS = (None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32")
 
 
-def unsupported_reason(cell: GatedCell, params: Weights, dtype: DTypeLike) -> str | None:
-    """Why the kernels can't run this cell in this type, or None if they can."""
+def unsupported_reason(
+    cell: GatedCell, params: Weights, shape: tuple[int, ...], dtype: DTypeLike
+) -> str | None:
+    """Why the kernels can't run this cell on `[B, T, D]` inputs in this type, or None."""
     precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     if dtype == jnp.float32 and precision not in _TF32_OR_LESS:
         return f'the matmul precision is "{precision}", and the kernel multiplies float32 as TF32'
-    return _cell_reason(cell, _unit_names(params), np.dtype(dtype))
+    return kernels.size_reason(*shape[:2]) or _cell_reason(
+        cell, _unit_names(params), np.dtype(dtype)
+    )
 
 
 def run_cells(
@@ -38,7 +42,7 @@ def run_cells(
     reverse: tuple[bool, ...],
     dtype: DTypeLike,
 ) -> tuple[tuple[State, ...], jax.Array]:
-    """Runs one direction or two at once, and returns their states and their outputs side by side."""
+    """Runs one direction or two at once, and returns their states and outputs side by side."""
     op = _FusedLayer(cell, _unit_names(params[0]), reverse, np.dtype(dtype))
     return apply_kernel(op, params, (xs, mask, sweeps))
 

@@ -2,6 +2,6 @@
 
 from pallas_kernels.recurrence.expression import NotElementwiseError
 from pallas_kernels.recurrence.gates import Gates, Operands
-from pallas_kernels.recurrence.layer import Layer, Start, Weights
+from pallas_kernels.recurrence.layer import Layer, Start, Weights, size_reason
 
-__all__ = ["Gates", "Layer", "NotElementwiseError", "Operands", "Start", "Weights"]
+__all__ = ["Gates", "Layer", "NotElementwiseError", "Operands", "Start", "Weights", "size_reason"]

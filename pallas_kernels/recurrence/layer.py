@@ -25,6 +25,13 @@ from pallas_kernels.recurrence.seats import REAL, RESET_AFTER, pair_width
 MAX_HIDDEN = 1024
 
 
+def size_reason(batch: int, steps: int) -> str | None:
+    """Why the kernels can't count this many steps in 32 bits, or None if they can."""
+    if batch * steps >= 2**30:
+        return f"the kernel takes B · T below 2³⁰, not {batch} · {steps}"
+    return None
+
+
 class Weights(NamedTuple):
     """One direction's parameters: `[D, G·H]`, `[H, G·H]`, `[G·H]` or None, and each `[H]`."""
 
@@ -85,6 +92,8 @@ class Layer:
         save: bool,
     ) -> tuple[list[list[jax.Array]], jax.Array, Saved | None]:
         """Each direction's final state, the outputs `[B, T, directions·H]`, and what was saved."""
+        if reason := size_reason(*xs.shape[:2]):  # vmap can enlarge a batch that was checked
+            raise ValueError(reason)
         controls = self._controls(mask, starts)
         states = [
             start.state if start.resets is None else _where(first, start.reset_state, start.state)

@@ -1,0 +1,79 @@
+"""Checks and times jrnn against cuDNN, PyTorch, Flax and optax, side by side on one GPU.
+
+python benchmarks/gpu.py
+
+It needs PyTorch with CUDA and matplotlib, and rewrites the tables and the chart of
+docs/benchmarks.md. It fails if any result is wrong.
+"""
+
+import argparse
+import json
+import sys
+from functools import partial
+from pathlib import Path
+
+import cases
+import ctc_jobs
+import ctc_problems
+import recurrence_jobs
+from harness import Job, measure_all
+
+TOLERANCES = {"float32": 3e-3, "bfloat16": 3e-2, "ctc": 1e-3}
+
+
+def describe_machine():
+    import jax
+    import torch
+
+    versions = f"cuDNN {torch.backends.cudnn.version()}, PyTorch {torch.__version__}"
+    return lambda: {"text": f"{torch.cuda.get_device_name()}, JAX {jax.__version__}, {versions}"}
+
+
+def all_jobs():
+    """The jobs by name. A name is the `repr` of who runs what."""
+    jobs = {"machine": Job(describe_machine, "torch")}
+
+    def add(who, what, group, function, *arguments):
+        jobs[f"{who} {what}"] = Job(partial(function, *arguments), group)
+
+    for layer in cases.MAIN + cases.VARIED + cases.BETWEEN:
+        main = layer in cases.MAIN
+        add("jrnn", layer, layer[:3], recurrence_jobs.jrnn_job, *layer, main)
+        for rival in [] if layer.variant else cases.cudnn_rivals(layer):
+            add("cudnn", rival, "torch", recurrence_jobs.cudnn_job, *rival[:3], main)
+    for shape in cases.SHAPES.values():
+        add("flax", shape, shape, recurrence_jobs.flax_job, shape)
+    for name, shape in ctc_problems.SHAPES.items():
+        add("jrnn", name, name, ctc_jobs.jrnn_job, shape)
+        add("optax", name, name, ctc_jobs.optax_job, shape)
+        add("torch", name, "torch", ctc_jobs.torch_job, shape)
+    for layer in cases.FIRST_CALLS:
+        add("first", layer, layer, recurrence_jobs.first_call_job, *layer[:3])
+    return jobs
+
+
+def is_wrong(name, result):
+    limit = next((limit for kind, limit in TOLERANCES.items() if kind in name), TOLERANCES["ctc"])
+    return "failure" in result or not result.get("error", 0) <= limit
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--results", type=Path, default=Path("benchmark-results.json"))
+    parser.add_argument(
+        "--reuse", action="store_true", help="report saved results; measure nothing"
+    )
+    options = parser.parse_args()
+
+    if not options.reuse:
+        options.results.write_text(json.dumps(measure_all(all_jobs()), indent=1))
+    results = json.loads(options.results.read_text())
+    if wrong := [f"{name}: {each}" for name, each in results.items() if is_wrong(name, each)]:
+        sys.exit("\n".join(["These cases failed or were wrong:", *wrong]))
+    import report
+
+    print(report.write(results, Path(__file__).parents[1] / "docs"))
+
+
+if __name__ == "__main__":
+    main()
