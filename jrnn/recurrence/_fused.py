@@ -85,22 +85,26 @@ def _state_layout(cell: GatedCell) -> Any:
     return jax.eval_shape(lambda: fresh_state(cell, (1,), jnp.float32))
 
 
+def _state_tree(cell: GatedCell) -> Any:
+    return jax.tree.structure(_state_layout(cell))
+
+
 def _part_order(cell: GatedCell) -> list[int]:
     """The indices of the state's leaves, with h's first."""
-    tree = jax.tree.structure(_state_layout(cell))
+    tree = _state_tree(cell)
     numbered = tree.unflatten(range(tree.num_leaves))
     h = numbered if isinstance(numbered, int) else hidden_of(numbered)
     return sorted(range(tree.num_leaves), key=lambda index: index != h)
 
 
 def _to_parts(cell: GatedCell, state: State) -> list[jax.Array]:
-    leaves = jax.tree.structure(_state_layout(cell)).flatten_up_to(state)
+    leaves = _state_tree(cell).flatten_up_to(state)
     return [jnp.asarray(leaves[index]) for index in _part_order(cell)]
 
 
 def _from_parts(cell: GatedCell, parts: Sequence[jax.Array]) -> State:
     leaves = [parts[index] for index in np.argsort(_part_order(cell))]
-    return jax.tree.structure(_state_layout(cell)).unflatten(leaves)
+    return _state_tree(cell).unflatten(leaves)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,10 +15,11 @@ from pallas_kernels.recurrence.arrays import Controls, Saved
 from pallas_kernels.recurrence.forward import saved_state
 from pallas_kernels.recurrence.gates import Gates, Operands
 from pallas_kernels.recurrence.mailboxes import GridScratch, grid_scratch
+from pallas_kernels.recurrence.pairs import Pair, add, by_plane, by_unit, drop_out, select
 from pallas_kernels.recurrence.plan import Plan
-from pallas_kernels.recurrence.product import arrange_weights
-from pallas_kernels.recurrence.seats import RESET_AFTER, Pair
-from pallas_kernels.recurrence.sweep import Step, Sweep, add, by_plane, by_unit, multiply, select
+from pallas_kernels.recurrence.seats import RESET_AFTER
+from pallas_kernels.recurrence.sweep import Step, Sweep
+from pallas_kernels.recurrence.weights import arrange_weights
 from pallas_kernels.simt import Machine, Value, launch
 
 
@@ -82,7 +83,7 @@ def sweep_backward(
 
         def advance(index: int, carry: Any, prepared: Any, product: list[Pair]) -> Step:
             (d_state, totals), (flags, d_output, slopes) = carry, prepared
-            d_state = [add(d_state[0], multiply(product[0], keep[index])), *d_state[1:]]
+            d_state = [add(d_state[0], drop_out(product[0], keep[index])), *d_state[1:]]
             real, units = seats[index].real_units(flags), []
             for unit, d_after in enumerate(by_unit(d_state)):
                 if resets:
@@ -95,7 +96,8 @@ def sweep_backward(
             separate = dict(zip(gates.separate, d.from_hidden, strict=True))
             d_product = [separate.get(gate, pair) for gate, pair in enumerate(d.from_input)]
             totals = list(map(add, totals, [*d.from_input, *d.unit_params]))
-            return Step((d.state, totals), d_product, [d.from_input, d_product][: len(targets)])
+            results = [list(d.from_input)] + [d_product] * bool(gates.separate)
+            return Step((d.state, totals), d_product, results)
 
         targets = [from_input] + [d_from_hidden] * bool(gates.separate)
         carries = [

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 from pallas_kernels.recurrence.arrays import Controls, Saved
 from pallas_kernels.recurrence.gates import Gates, Operands
 from pallas_kernels.recurrence.mailboxes import GridScratch, grid_scratch
+from pallas_kernels.recurrence.pairs import Pair, add, by_plane, by_unit, drop_out, select
 from pallas_kernels.recurrence.plan import Plan
-from pallas_kernels.recurrence.product import arrange_weights
-from pallas_kernels.recurrence.seats import RESET_AFTER, Pair
-from pallas_kernels.recurrence.sweep import Step, Sweep, add, by_plane, by_unit, multiply, select
+from pallas_kernels.recurrence.seats import RESET_AFTER
+from pallas_kernels.recurrence.sweep import Step, Sweep
+from pallas_kernels.recurrence.weights import arrange_weights
 from pallas_kernels.simt import Machine, Value, launch
 
 
@@ -87,17 +88,17 @@ def sweep_forward(
                 new.append(stepped)
             results = [[output]]
             if save:
-                results += [from_input, [multiply(state[0], keep[index])]]
+                results += [from_input, [drop_out(state[0], keep[index])]]
                 results += [[state[part]] for part in kept] + [from_hidden] * bool(from_hidden)
             state = by_plane(new)
-            return Step(state, [multiply(state[0], keep[index])], results)
+            return Step(state, [drop_out(state[0], keep[index])], results)
 
         targets = [ys]
         if save:
             targets += [projected, saved.hidden, *saved.state]
             targets += [saved.from_hidden] * bool(gates.separate)
         states = load_state(initial)
-        first = [[multiply(state[0], factor)] for state, factor in zip(states, keep, strict=True)]
+        first = [[drop_out(state[0], factor)] for state, factor in zip(states, keep, strict=True)]
         states = sweep.run(steps, states, first, prepare, advance, targets)
         for seat, state in zip(seats, states, strict=True):
             for buffer, part in zip(final, state, strict=True):

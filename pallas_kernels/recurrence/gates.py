@@ -91,7 +91,7 @@ class Gates:
         """The cotangents of one unit's operands, from `linearize`'s result."""
         known = dict(zip(self._slopes + self._d_new, [*slopes, *d_new], strict=True))
         gradients = evaluate(gpu, self._gradients, known, careful=self._careful)
-        return jax.tree.structure(self._inputs).unflatten(gradients)
+        return jax.tree.unflatten(jax.tree.structure(self._inputs), gradients)
 
     def _bind(self, operands: Operands) -> dict[Node, Value]:
         values = (value for group in operands for value in group)

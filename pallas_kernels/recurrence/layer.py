@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.recurrence.arrays import Controls, Saved
-from pallas_kernels.recurrence.backward import sweep_backward
+from pallas_kernels.recurrence.backward import Cotangents, sweep_backward
 from pallas_kernels.recurrence.forward import sweep_forward
 from pallas_kernels.recurrence.gates import Gates
 from pallas_kernels.recurrence.plan import Work
@@ -125,8 +125,6 @@ class Layer:
         d_ys: jax.Array,
     ) -> tuple[list[Weights], jax.Array, list[list[jax.Array]]]:
         """The cotangents of each direction's weights, of `xs`, and of each direction's state."""
-        count, hidden, units = self.gates.count, self.gates.hidden, self.gates.unit_params
-        directions = len(self.reverse)
         controls = self._controls(mask, starts)
         input_kernel, recurrent_kernel, _, unit_params = self._join_weights(weights)
         d = sweep_backward(
@@ -140,34 +138,34 @@ class Layer:
             self._join(d_final),
             self._pad(d_ys),
         )
-
-        real_xs = (xs if mask is None else jnp.where(mask[..., None], xs, 0)).astype(self.dtype)
-        d_xs = jnp.einsum(
-            "btg,dg->btd",
-            d.from_input,
-            input_kernel,
-            preferred_element_type=self.dtype if xs.dtype == self.dtype else jnp.float32,
-        )
-        pieces = _pieces(xs.shape[0] * xs.shape[1], directions * count * hidden**2)
-
-        def in_pieces(array: jax.Array, *last: int) -> jax.Array:
-            return array.reshape(pieces, -1, *last, array.shape[-1] // math.prod(last))
-
-        product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
-        d_input = product("psd,psg->pdg", in_pieces(real_xs), in_pieces(d.from_input))
-        steps = in_pieces(saved.hidden, directions), in_pieces(d.from_hidden, directions)
-        d_recurrent = self._trim(product("psrh,psrg->prhg", *steps)[:, :, :hidden])
-        d_weights = []
-        for index, (d_input_kernel, totals) in enumerate(self._split([d_input, d.unit_totals])):
-            d_bias, *d_units, _ = jnp.split(totals, hidden * (count + np.arange(units + 1)), axis=1)
-            d_bias = None if weights[index].bias is None else d_bias
-            partial_sums = Weights(d_input_kernel, d_recurrent[:, index], d_bias, d_units)
-            d_weights.append(jax.tree.map(lambda terms: terms.sum(axis=0), partial_sums))
+        wide = self.dtype if xs.dtype == self.dtype else jnp.float32
+        d_xs = jnp.einsum("btg,dg->btd", d.from_input, input_kernel, preferred_element_type=wide)
+        real_xs = xs if mask is None else jnp.where(mask[..., None], xs, 0)
         d_states = [
             d_state if first is None else _where(first, [0] * len(d_state), d_state)
             for d_state, first in zip(self._split(d.state), self._first_resets(starts), strict=True)
         ]
-        return d_weights, d_xs, d_states
+        return self._weight_gradients(real_xs.astype(self.dtype), saved.hidden, d), d_xs, d_states
+
+    def _weight_gradients(self, xs: jax.Array, hs: jax.Array, d: Cotangents) -> list[Weights]:
+        """Each is cut out of the kernels' layout before its last sum, so that XLA fuses the two."""
+        count, hidden, directions = self.gates.count, self.gates.hidden, len(self.reverse)
+        pieces = _pieces(xs.shape[0] * xs.shape[1], directions * count * hidden**2)
+
+        def in_pieces(array: jax.Array, *groups: int) -> jax.Array:
+            return array.reshape(pieces, -1, *groups, array.shape[-1] // math.prod(groups))
+
+        product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+        d_input = product("psd,psg->pdg", in_pieces(xs), in_pieces(d.from_input))
+        steps = in_pieces(hs, directions), in_pieces(d.from_hidden, directions)
+        d_recurrent = self._trim(product("psrh,psrg->prhg", *steps)[:, :, :hidden])
+        cuts = [(count + unit) * hidden for unit in range(self.gates.unit_params)]
+        gradients = []
+        for index, (d_input_kernel, totals) in enumerate(self._split([d_input, d.unit_totals])):
+            d_bias, *d_units = jnp.split(totals, cuts, 1)
+            terms = Weights(d_input_kernel, d_recurrent[:, index], d_bias, d_units)
+            gradients.append(jax.tree.map(lambda each: each.sum(axis=0), terms))
+        return gradients
 
     def _work(self, batch: int, backward: bool, *, flags: bool) -> Work:
         gates, words = self.gates, self.dtype.itemsize // 2

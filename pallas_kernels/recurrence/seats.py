@@ -10,12 +10,11 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from pallas_kernels.recurrence.pairs import Pair
 from pallas_kernels.recurrence.plan import TILE, Plan, ceil_div
 from pallas_kernels.simt import WARP, Buffer, Global, Machine, Value, split_index
 
 REAL, RESET_AFTER = 1, 2  # the bits of a step's flags
-
-Pair = Sequence[Value]
 
 
 def pair_width(hidden: int) -> int:

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 
+from pallas_kernels.recurrence.pairs import Pair
 from pallas_kernels.recurrence.plan import Plan
-from pallas_kernels.recurrence.seats import REAL, Pair, Seat, count_planes, pair_words
+from pallas_kernels.recurrence.seats import REAL, Seat, count_planes, pair_words
 from pallas_kernels.simt import Buffer, Machine, Shared, SharedMemory, Value
 
 

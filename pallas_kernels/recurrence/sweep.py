@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from pallas_kernels.recurrence.mailboxes import GridScratch, join_grid, open_mailboxes
+from pallas_kernels.recurrence.pairs import Pair
 from pallas_kernels.recurrence.plan import Plan
-from pallas_kernels.recurrence.product import TensorCoreProduct, ThreadProduct
+from pallas_kernels.recurrence.product import TensorCoreProduct
 from pallas_kernels.recurrence.seats import (
-    Pair,
     count_planes,
     find_position,
     find_seats,
     warp_is_seated,
 )
 from pallas_kernels.recurrence.stream import Stream
+from pallas_kernels.recurrence.thread_product import ThreadProduct
 from pallas_kernels.simt import Buffer, Machine, SharedMemory, Value
 
 
@@ -42,7 +43,7 @@ class Sweep:
     ) -> None:
         self.gpu, self.plan, memory = gpu, plan, SharedMemory()
         block = join_grid(gpu, memory, scratch.counters) if plan.schedule == "grid" else gpu.block
-        self.position = position = find_position(plan, block)
+        position = find_position(plan, block)
         self.seats = find_seats(gpu, plan, position)
         self.stream = Stream(gpu, plan, memory, self.seats, sources, flags, descending)
         self.product: ThreadProduct | TensorCoreProduct
@@ -118,30 +119,7 @@ class Sweep:
         # A thread that never waits for others prepares a step ahead, beside its own arithmetic.
         early = prepare_all(jnp.int32(0)) if self.plan.schedule == "thread" else None
         (carries, _, results), _ = gpu.loop(steps, take_step, ((carries, sent, nothing), early))
-        if steps == stream.steps:
+        if steps == stream.steps:  # or else the last step was idle
             store(jnp.int32(steps - 1), results, True)
         product.close(jnp.int32(steps))
         return carries
-
-
-def by_unit(planes: Sequence[Pair]) -> list[list[Value]]:
-    """Turns planes of pairs into each unit's values."""
-    return [[pair[unit] for pair in planes] for unit in (0, 1)]
-
-
-def by_plane(units: Sequence[Sequence[Value]]) -> list[Pair]:
-    """Turns each unit's values into planes of pairs."""
-    return [list(pair) for pair in zip(*units, strict=True)]
-
-
-def select(condition: Value, chosen: Sequence[Value], others: Sequence[Any]) -> list[Value]:
-    return [jnp.where(condition, a, b) for a, b in zip(chosen, others, strict=True)]
-
-
-def add(left: Sequence[Value], right: Sequence[Value]) -> list[Value]:
-    return [a + b for a, b in zip(left, right, strict=True)]
-
-
-def multiply(pair: Pair, factors: Sequence[Pair]) -> Pair:
-    """`pair` times recurrent dropout's mask, if there is one."""
-    return [a * b for a, b in zip(pair, factors[0], strict=True)] if factors else pair

@@ -55,7 +55,7 @@ def run(
             )
             body(Hardware(shared), buffers)
 
-        cluster = {"cluster": (grid.cluster,), "cluster_names": ("peer",)}
+        cluster: Any = {"cluster": (grid.cluster,), "cluster_names": ("peer",)}
         return plgpu.kernel(
             kernel,
             out_type=outputs,

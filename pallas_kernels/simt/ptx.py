@@ -75,7 +75,8 @@ def ptx(
         constraints = ["=" + _CONSTRAINTS[name] for name in types]
         constraints += [_CONSTRAINTS[str(value.type)] for value in values]
         returned = f"!llvm.struct<({', '.join(types)})>" if types else "!llvm.void"
-        result = llvm.inline_asm(
+        inline_asm: Any = llvm.inline_asm  # its signature differs between releases
+        result = inline_asm(
             ir.Type.parse(types[0] if len(types) == 1 else returned),
             values,
             assembly,
@@ -92,7 +93,7 @@ def ptx(
 
 def _address_type(address: Global) -> tuple[Any, ...]:
     # From JAX 0.12 on, a kernel must declare that it doesn't write to its inputs.
-    access = {"write": address.buffer.writable} if hasattr(plgpu.RefType, "write") else {}
+    access: Any = {"write": address.buffer.writable} if hasattr(plgpu.RefType, "write") else {}
     return plgpu.RefType(**access), _SCALAR, _SCALAR
 
 
