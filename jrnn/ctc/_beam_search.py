@@ -143,8 +143,9 @@ def _step(
     trie, node = trie.extend(beam.node, beam.last, frame.unused_nodes, wanted=choice >= width)
 
     offset = jnp.where(total[0] > -jnp.inf, total[0], 0)
-    scores = (score - offset for score in (total, beam.on_blank, beam.on_label))
-    return (_Beam(*scores, beam.last, node, beam.parent), trie), (choice, offset)
+    on_blank, on_label = beam.on_blank - offset, beam.on_label - offset
+    beam = beam._replace(total=total - offset, on_blank=on_blank, on_label=on_label, node=node)
+    return (beam, trie), (choice, offset)
 
 
 def _stay(beam: _Beam, log_probs: Array, blank_id: int) -> _Beam:
