@@ -54,7 +54,7 @@ $(VENVS)/lint/ready: extras = lint
 $(VENVS)/peers/ready: extras = peers
 # PyTorch comes through pip even beside uv, so that pip's settings can choose a CPU build.
 # Only the weights in the silero-vad wheel are read, so its dependencies are left out.
-$(VENVS)/peers/ready: first = $(pip) --no-compile --no-deps torch==2.13.0 silero-vad==6.2.3
+$(VENVS)/peers/ready: first = $(pip) --no-compile --no-deps torch==2.13.0 silero-vad==6.3
 
 $(VENVS)/%/ready: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jrnn needs Python 3.11 or newer. Name one with PYTHON=...")'

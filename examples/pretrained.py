@@ -1,6 +1,6 @@
 """Loads the trained LSTM of Silero's voice activity detector, and streams sound through it.
 
-The `silero-vad` wheel ships the weights twice: as a PyTorch state dict in safetensors, and as a
+The `silero-vad` wheel ships it twice: as a PyTorch state dict in safetensors, and as a
 node of an ONNX graph. Each is converted in one line, run in uneven chunks with the state carried,
 and compared with onnxruntime running the whole sequence at once.
 
@@ -43,18 +43,32 @@ def sound_frames(count):
     return np.lib.stride_tricks.sliding_window_view(sound, CONTEXT + FRAME)[::FRAME]
 
 
-def run_onnxruntime(path, frames):
+def lstm_node(model):
+    return next(node for node in model.graph.node if node.op_type == "LSTM")
+
+
+def with_weights(model, state_dict):
+    """The ONNX model with the state dict's LSTM, since in some releases the two files differ."""
+
+    def in_onnx_order(name):
+        i, f, g, o = np.split(state_dict[f"lstm_cell.{name}"], 4)
+        return np.concatenate([i, o, f, g])[None]
+
+    w, r, *biases = map(in_onnx_order, ["weight_ih", "weight_hh", "bias_ih", "bias_hh"])
+    weights = dict(zip(lstm_node(model).input[1:4], [w, r, np.hstack(biases)], strict=True))
+    for tensor in model.graph.initializer:
+        if tensor.name in weights:
+            tensor.CopyFrom(onnx.numpy_helper.from_array(weights[tensor.name], tensor.name))
+    return model
+
+
+def run_onnxruntime(model, frames):
     """Runs the whole detector, and returns the LSTM's inputs, outputs and final cell state."""
-    model = onnx.load(path)
-    [node] = [node for node in model.graph.node if node.op_type == "LSTM"]
-    model.graph.output.extend(
-        onnx.ValueInfoProto(name=name) for name in (node.input[0], node.output[0])
-    )
+    inner = [lstm_node(model).input[0], lstm_node(model).output[0]]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
     zeros = np.zeros((1, 1, 128), np.float32)
     session = onnxruntime.InferenceSession(model.SerializeToString())
-    results = session.run(
-        [node.input[0], node.output[0], "cn"], {"input": frames, "h": zeros, "c": zeros}
-    )
+    results = session.run([*inner, "cn"], {"input": frames, "h": zeros, "c": zeros})
     return [result.squeeze() for result in results]
 
 
@@ -74,13 +88,15 @@ def relative_error(actual, expected):
 def main():
     onnx_path = shipped_file("silero_vad_16k_sequence.onnx")
     state_dict = load_file(shipped_file("silero_vad_16k.safetensors"))
-    xs, expected_ys, expected_c = run_onnxruntime(onnx_path, sound_frames(sum(CHUNKS)))
-
-    converted = {
-        "safetensors": jrnn.interop.from_torch(state_dict, prefix="lstm_cell."),
-        "ONNX": jrnn.interop.from_onnx(onnx_path),
+    sources = {
+        "safetensors": (
+            jrnn.interop.from_torch(state_dict, prefix="lstm_cell."),
+            with_weights(onnx.load(onnx_path), state_dict),
+        ),
+        "ONNX": (jrnn.interop.from_onnx(onnx_path), onnx.load(onnx_path)),
     }
-    for source, (layer, params) in converted.items():
+    for source, ((layer, params), reference) in sources.items():
+        xs, expected_ys, expected_c = run_onnxruntime(reference, sound_frames(sum(CHUNKS)))
         with jax.default_matmul_precision("highest"):  # a GPU would otherwise use TF32
             state, ys = stream(layer, params, xs)
         c = state[0].c if isinstance(layer, jrnn.Stack) else state.c
@@ -89,7 +105,7 @@ def main():
         print(f"  relative error: {errors[0]:.1e} in the outputs, {errors[1]:.1e} in the state")
         if not all(error < TOLERANCE for error in errors):
             sys.exit(f"The weights from {source} don't match onnxruntime.")
-    print(f"{len(xs)} frames in {len(CHUNKS)} chunks: both match onnxruntime")
+    print(f"{sum(CHUNKS)} frames in {len(CHUNKS)} chunks: both match onnxruntime")
 
 
 if __name__ == "__main__":
