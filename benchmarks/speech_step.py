@@ -53,7 +53,7 @@ def with_weights_of(flax_model, implementation):
         tuple(jrnn.interop.from_flax(rnn.cell)[1] for rnn in (each.forward_rnn, each.backward_rnn))
         for each in flax_model.layers
     )
-    model.lstm.params = nnx.data(jax.tree.map(nnx.Param, weights))
+    model.lstm.weights = nnx.data(jax.tree.map(nnx.Param, weights))
     return model
 
 
