@@ -168,12 +168,14 @@ class GatedCell(Cell):
     ) -> tuple[Weights, State, Gates, Gates]:
         inputs = tuple(jnp.split(from_input, self.num_gates, axis=-1))
         hiddens = tuple(jnp.split(from_hidden, self.num_gates, axis=-1))
-        unit_params = {
-            name: per_unit(value, inputs[0]) if value.shape == (self.hidden_size,) else value
+        return self._unit_params(params, inputs[0]), state, inputs, hiddens
+
+    def _unit_params(self, params: Weights, block: jax.Array) -> Weights:
+        return {
+            name: per_unit(value, block) if value.shape == (self.hidden_size,) else value
             for name, value in params.items()
             if name not in MATMUL_PARAMS
         }
-        return unit_params, state, inputs, hiddens
 
     def _checked_unit_params(self, unit_params: Weights) -> Weights:
         method = f"{type(self).__name__}.init_unit_params()"

@@ -1,6 +1,7 @@
 """The engine that runs any cell anywhere, on `lax.scan`."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,11 +10,13 @@ from jax.typing import DTypeLike
 
 from jrnn import _checks
 from jrnn.cells._cell import Cell, overrides_step
-from jrnn.cells._gated import GatedCell, hidden_of
+from jrnn.cells._gated import MATMUL_PARAMS, GatedCell, Weights, hidden_of
 from jrnn.cells._layer import Params, State, fresh_state, takes_dtype
-from jrnn.cells._precision import cast_floats, state_type
+from jrnn.cells._precision import cast_floats, matmul, state_type
 from jrnn.recurrence._devices import on_each_device, varying_alike
 from jrnn.recurrence._sweep import Sweep, where_rows
+
+Step = Callable[[State, jax.Array], tuple[State, jax.Array]]
 
 
 def run_cell(
@@ -37,16 +40,20 @@ def _loop(
     cell: Cell, reverse: bool, dtype: DTypeLike, params: Params, rows: Any
 ) -> tuple[State, jax.Array]:
     xs, mask, sweep = rows
+    if isinstance(cell, GatedCell) and not overrides_step(cell, GatedCell):
+        step = _gated_step(cell, params, sweep.keep, dtype)
+    else:
+        step = _own_step(cell, params, dtype)
 
     def body(state: State, inputs: Any) -> tuple[State, jax.Array]:
         x, real, reset = inputs
         if reset is not None:
             state = where_rows(reset, fresh_state(cell, reset.shape, state_type(dtype)), state)
         if real is None:
-            return _step(cell, params, state, x, sweep.keep, dtype)
+            return step(state, x)
         # A masked step is computed and dropped. Its gradient is zero only if it stays finite, and
         # ones are safer than zeros in a step that divides by x or takes its logarithm.
-        new_state, y = _step(cell, params, state, where_rows(real, x, 1), sweep.keep, dtype)
+        new_state, y = step(state, where_rows(real, x, 1))
         return where_rows(real, new_state, state), where_rows(real, y, 0)
 
     inputs = jax.tree.map(_swap_batch_and_time, (xs.astype(dtype), mask, sweep.resets))
@@ -54,19 +61,39 @@ def _loop(
     return state, _swap_batch_and_time(ys)
 
 
-def _step(
-    cell: Cell, params: Params, state: State, x: jax.Array, keep: jax.Array | None, dtype: DTypeLike
-) -> tuple[State, jax.Array]:
-    name = type(cell).__name__
-    if isinstance(cell, GatedCell) and not overrides_step(cell, GatedCell):
+def _own_step(cell: Cell, params: Params, dtype: DTypeLike) -> Step:
+    def step(state: State, x: jax.Array) -> tuple[State, jax.Array]:
+        result = cell.step(params, state, x, **({"dtype": dtype} if takes_dtype(cell.step) else {}))
+        output = jax.ShapeDtypeStruct((x.shape[0], cell.output_size), dtype)
+        return _like((state, output), result, f"{type(cell).__name__}.step()")
+
+    return step
+
+
+def _gated_step(cell: GatedCell, params: Weights, keep: jax.Array | None, dtype: DTypeLike) -> Step:
+    # A CPU sums the gradient of a wide matrix faster block by block. A GPU wants few launches.
+    wide_on_cpu = cell.hidden_size >= 64 and jax.default_backend() == "cpu"
+    blocks = _by_gate(cell, params) if wide_on_cpu and not cell._mixing_option() else None
+
+    def step(state: State, x: jax.Array) -> tuple[State, jax.Array]:
         h = hidden_of(state) if keep is None else hidden_of(state) * keep
-        new_state = cell._advance(params, state, cell._from_input(params, x, dtype), h, dtype)
-        new_state = _like(state, new_state, f"{name}.gates()")
+        if blocks is None:
+            new_state = cell._advance(params, state, cell._from_input(params, x, dtype), h, dtype)
+        else:
+            from_input = tuple(cell._from_input(block, x, dtype) for block in blocks)
+            from_hidden = tuple(matmul(h, block["recurrent_kernel"], dtype) for block in blocks)
+            new_state = cell.gates(cell._unit_params(params, h), state, from_input, from_hidden)
+        new_state = _like(state, new_state, f"{type(cell).__name__}.gates()")
         return new_state, hidden_of(new_state).astype(dtype)
 
-    result = cell.step(params, state, x, **({"dtype": dtype} if takes_dtype(cell.step) else {}))
-    output = jax.ShapeDtypeStruct((x.shape[0], cell.output_size), dtype)
-    return _like((state, output), result, f"{name}.step()")
+    return step
+
+
+def _by_gate(cell: GatedCell, params: Weights) -> list[Weights]:
+    """Each gate's columns of the kernels and the bias."""
+    names = [name for name in MATMUL_PARAMS if name in params]
+    columns = (jnp.split(params[name], cell.num_gates, axis=-1) for name in names)
+    return [dict(zip(names, block, strict=True)) for block in zip(*columns, strict=True)]
 
 
 def _like(expected: Any, result: Any, source: str) -> Any:

@@ -46,7 +46,7 @@ CASES = {
     "lstm-options-reverse": Case(
         jrnn.LSTMCell(H, peephole=True, cell_clip=0.8, forget_bias=1.0), RAGGED, {"reverse": True}
     ),
-    "gru": Case(jrnn.GRUCell(H), RAGGED),
+    "gru": Case(jrnn.GRUCell(64), RAGGED),  # wide enough for scan to multiply gate by gate
     "elman-no-bias": Case(jrnn.ElmanCell(H, activation=jax.nn.relu, use_bias=False), LENGTHS),
     "user-cell-both-ways": Case(jrnn.Bidirectional(TraceCell(H, decay=0.7)), RAGGED),
     "user-cell-checkpoint": Case(MinimalCell(H), RAGGED, {"checkpoint_every": 4, "reverse": True}),
