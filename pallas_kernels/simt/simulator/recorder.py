@@ -1,0 +1,220 @@
+"""Traces a kernel into a jaxpr in which each instruction is a call to a method of `Threads`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from pallas_kernels.simt.launch import Grid
+from pallas_kernels.simt.machine import (
+    WARP,
+    Buffer,
+    Carry,
+    Condition,
+    Global,
+    Index,
+    Machine,
+    Shared,
+    Value,
+)
+from pallas_kernels.simt.simulator.faults import FaultError
+from pallas_kernels.simt.simulator.host_call import host_call
+from pallas_kernels.simt.simulator.program import instruction, translate
+from pallas_kernels.simt.simulator.shared import UNDEFINED
+from pallas_kernels.simt.simulator.threads import Address, Threads
+
+_WORD, _FLOAT = np.int32(0), np.float32(0)
+
+
+def run(
+    body: Callable[..., None],
+    grid: Grid,
+    inputs: list[jax.Array],
+    updated: list[jax.Array],
+    outputs: list[jax.ShapeDtypeStruct],
+) -> list[jax.Array]:
+    """Simulates `body(machine, buffers)`, and returns the `updated` arrays and the `outputs`."""
+    buffers = [
+        Buffer(i, x.shape, np.dtype(x.dtype), i >= len(inputs))
+        for i, x in enumerate([*inputs, *updated, *outputs])
+    ]
+    traced, _ = _trace(lambda *ids: body(Recorder(grid, *ids), buffers), _WORD, _WORD)
+    kernel, defined = jax.tree.map(np.asarray, traced), len(inputs) + len(updated)
+
+    def simulate(memory: list[np.ndarray]) -> None:
+        for output in memory[defined:]:
+            output.fill(UNDEFINED)
+        threads = Threads(grid, buffers, memory)
+        try:
+            with np.errstate(all="ignore"):
+                kernel(threads, threads.thread, threads.block)
+        except FaultError as fault:
+            block, thread = divmod(fault.thread, grid.threads)
+            message = f"In {grid.name}, thread {thread} of block {block} {fault.deed}."
+            raise RuntimeError(message) from None
+
+    return host_call(simulate, inputs, updated, outputs)
+
+
+class Recorder(Machine):
+    """Emits each instruction into the jaxpr being traced."""
+
+    def __init__(self, grid: Grid, thread: Value, block: Value) -> None:
+        self._grid, self.thread, self.block = grid, thread, block
+
+    def loop(self, steps: Index, body: Callable[[Value, Carry], Carry], carry: Carry) -> Carry:
+        carry = _typed(carry)
+        return _emit(Threads.loop, carry, steps, _trace(body, _WORD, carry)[0], carry)
+
+    def unrolled(
+        self, items: Sequence[Any], body: Callable[[Any, Carry], tuple[Carry, Any]], carry: Carry
+    ) -> tuple[Carry, list[Any]]:
+        """A loop after all, so that `body` is traced only once."""
+        if not items:
+            return carry, []
+        items, carry = _typed((list(items), carry))
+        traced, (_, result) = _trace(body, items[0], carry)
+        return _emit(Threads.unrolled, (carry, [result] * len(items)), items, traced, carry)
+
+    def when(
+        self, condition: Condition, body: Callable[[], Carry], otherwise: Carry | None = None
+    ) -> Carry:
+        if condition is True:
+            return body()
+        traced, zeros = _trace(body)
+        fallback = zeros if otherwise is None else _typed(otherwise)
+        return _emit(Threads.when, zeros, condition, traced, fallback)
+
+    def load(self, source: Global | Shared, words: int = 1, where: Condition = True) -> list[Value]:
+        return _emit(Threads.load, [_WORD] * words, _address(source), words, where)
+
+    def store(
+        self, target: Global | Shared, words: Sequence[Value], where: Condition = True
+    ) -> None:
+        _emit(Threads.store, None, _address(target), words, where)
+
+    def load_half(self, source: Global, where: Condition = True) -> Value:
+        return _emit(Threads.load_half, _WORD, _address(source), where)
+
+    def store_half(self, target: Global, word: Value, where: Condition = True) -> None:
+        _emit(Threads.store_half, None, _address(target), word, where)
+
+    def accumulate(self, target: Shared, amount: Value, where: Condition = True) -> None:
+        _emit(Threads.accumulate, None, _address(target), amount, where)
+
+    def copy_async(
+        self, target: Shared, source: Global, words: int = 1, where: Condition = True
+    ) -> None:
+        _emit(Threads.copy_async, None, _address(target), _address(source), words, where)
+
+    def commit_copies(self) -> None:
+        _emit(Threads.commit_copies, None)
+
+    def wait_for_copies(self, pending: int) -> None:
+        _emit(Threads.wait_for_copies, None, pending)
+
+    def shuffle(self, value: Value, lane: Index) -> Value:
+        return _emit(Threads.shuffle, value, value, lane)
+
+    def sync_warp(self) -> None:
+        _emit(Threads.sync, None, WARP, "sync_warp")
+
+    def sync_block(self) -> None:
+        _emit(Threads.sync, None, self._grid.threads, "sync_block")
+
+    def sync_cluster(self) -> None:
+        _emit(Threads.sync, None, self._grid.threads * self._grid.cluster, "sync_cluster")
+
+    def init_barrier(self, barrier: Shared, where: Condition) -> None:
+        _emit(Threads.init_barrier, None, _address(barrier), where)
+
+    def expect(self, barrier: Shared, words: int, where: Condition) -> None:
+        _emit(Threads.expect, None, _address(barrier), words, where)
+
+    def wait(self, barrier: Shared, phase: Value) -> None:
+        _emit(Threads.wait, None, _address(barrier), phase)
+
+    def send(self, peer: Index, target: Shared, words: Sequence[Value], barrier: Shared) -> None:
+        _emit(Threads.send, None, peer, _address(target), words, _address(barrier))
+
+    def fetch(
+        self, target: Shared, source: Global, words: int, barrier: Shared, where: Condition
+    ) -> None:
+        addresses = _address(target), _address(source)
+        _emit(Threads.fetch, None, *addresses, words, _address(barrier), where)
+
+    def take_ticket(self, counter: Global, where: Condition) -> Value:
+        return _emit(Threads.take_ticket, _WORD, _address(counter), where)
+
+    def meet(self, counter: Global, total: Value, where: Condition) -> None:
+        _emit(Threads.meet, None, _address(counter), total, where)
+
+    def mma(
+        self, dtype: DTypeLike, a: Sequence[Value], b: Sequence[Value], c: Sequence[Value]
+    ) -> list[Value]:
+        return _emit(Threads.mma, [_FLOAT] * 4, np.dtype(dtype), a, b, c)
+
+    def round_to_tf32(self, words: Sequence[Value]) -> list[Value]:
+        return list(words)
+
+    def multiply_add(
+        self, a: Value, b: Value | float, c: Value | float, *, saturate: bool = False
+    ) -> Value:
+        return _emit(Threads.multiply_add, _FLOAT, a, b, c, saturate)
+
+    def approximate(self, name: str, x: Value) -> Value:
+        return self.function(name, x)
+
+    def function(self, name: str, *operands: Value) -> Value:
+        return _emit(Threads.function, _FLOAT, name, *operands)
+
+    def _pack_pair(self, low: Value, high: Value, dtype: np.dtype) -> Value:
+        return _emit(Threads.pack_pair, _WORD, low, high, dtype)
+
+    def _unpack_pair(self, word: Value, dtype: np.dtype) -> list[Value]:
+        return _emit(Threads.unpack_pair, [_FLOAT] * 2, word, dtype)
+
+
+def _emit(method: Callable[..., Any], like: Any, *arguments: Any) -> Any:
+    """Records `method(threads, *arguments)`, whose results have the types of the pytree `like`."""
+    leaves, tree = jax.tree.flatten(arguments)
+    operands = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
+    places = list(operands)
+    fixed = [None if index in operands else leaf for index, leaf in enumerate(leaves)]
+
+    def run(threads: Threads, *values: Any) -> list[Any]:
+        filled = fixed.copy()
+        for place, value in zip(places, values, strict=True):
+            filled[place] = value
+        return jax.tree.leaves(method(threads, *tree.unflatten(filled)))
+
+    examples, results = jax.tree.flatten(like)
+    types = tuple(map(jax.typeof, examples))
+    return results.unflatten(instruction.bind(*operands.values(), run=run, types=types))
+
+
+def _trace(function: Callable[..., Any], *examples: Any) -> tuple[Any, Any]:
+    """`function` on vectors, as a pytree of what it closes over; and zeros like its result."""
+    closed, types = jax.make_jaxpr(lambda *xs: function(*xs), return_shape=True)(*examples)
+    program, results = translate(closed.jaxpr), jax.tree.structure(types)
+
+    def call(constants: list[Any], threads: Threads, *arguments: Any) -> Any:
+        return results.unflatten(program(threads, *constants, *jax.tree.leaves(arguments)))
+
+    zeros = jax.tree.map(lambda result: result.dtype.type(0), types)
+    return jax.tree_util.Partial(call, list(closed.consts)), zeros
+
+
+def _typed(tree: Any) -> Any:
+    """Makes Python's numbers into NumPy's, of 32 bits."""
+    return jax.tree.map(
+        lambda x: x if isinstance(x, jax.Array) else jax.typeof(x).dtype.type(x), tree
+    )
+
+
+def _address(address: Global | Shared) -> Address:
+    if isinstance(address, Shared):
+        return Address(None, None, address.index, address.offset)
+    return Address(address.buffer.handle, address.row, address.column, address.offset)
