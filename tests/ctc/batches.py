@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -20,11 +19,6 @@ seeded = settings(
     derandomize=True,
     database=None,
     suppress_health_check=list(HealthCheck),
-)
-
-# For tests with a shape or a type of their own, each of which the simulator compiles anew.
-slow_when_simulated = pytest.mark.parametrize(
-    "implementation", ["scan", pytest.param("pallas", marks=pytest.mark.slow)], indirect=True
 )
 
 

@@ -17,7 +17,6 @@ from tests.ctc.batches import (
     padded,
     random_batch,
     seeded,
-    slow_when_simulated,
     small_batches,
 )
 from tests.support import assert_close
@@ -35,7 +34,6 @@ def test_equals_brute_force(implementation, batch):
     assert (losses >= 0).all()
 
 
-@slow_when_simulated
 def test_equals_optax_and_float64_with_the_blank_last(implementation):
     batch = random_batch(5, 40, 7, 13, scale=2, blank_id=6)
     result = loss_and_gradient(batch, implementation, blank_id=-1)
@@ -52,7 +50,6 @@ def test_equals_optax_and_float64_with_the_blank_last(implementation):
     assert_close(result, (losses, gradient), 1e-4)
 
 
-@slow_when_simulated
 def test_value_alone_in_any_layout(implementation):
     batch = random_batch()
     expected = expected_loss_and_gradient(batch, oracles.brute_force_loss)[0]
@@ -75,7 +72,6 @@ def test_log_probabilities_are_valid_logits(implementation):
     assert_close(loss_and_gradient(normalised, implementation), expected, EXACT)
 
 
-@slow_when_simulated
 def test_bfloat16_logits_are_computed_in_float32(implementation):
     batch = random_batch()
     batch = batch._replace(logits=batch.logits.astype(jnp.bfloat16))
@@ -123,7 +119,6 @@ def test_an_impossible_row_has_no_gradient_whatever_its_cotangent(implementation
     assert_array_equal(gradient, 0)
 
 
-@slow_when_simulated
 def test_bad_traced_rows_are_nan_even_with_zero_infinity(implementation):
     possible, impossible = (np.zeros((2, 3)), [1]), (np.zeros((1, 3)), [1, 2])
     faults = [("logit_lengths", 6), ("logit_lengths", -1), ("label_lengths", 4)]
@@ -147,7 +142,6 @@ def test_bad_traced_rows_are_nan_even_with_zero_infinity(implementation):
     ],
     ids=["no rows", "no frames", "no labels", "only the blank"],
 )
-@slow_when_simulated
 def test_empty_axes(implementation, shape, width, lengths, expected):
     labels = np.ones((shape[0], width), np.int32)
     batch = Batch(np.zeros(shape, np.float32), labels, None, np.int32(lengths))
@@ -157,7 +151,6 @@ def test_empty_axes(implementation, shape, width, lengths, expected):
     assert np.isfinite(gradient).all()
 
 
-@slow_when_simulated
 def test_forward_mode_and_second_derivatives(implementation):
     batch = random_batch()
     batch.logits[0, 0, 0] = -np.inf

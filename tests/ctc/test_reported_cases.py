@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jrnn
 from tests.ctc import oracles
-from tests.ctc.batches import Batch, loss_and_gradient, padded, random_batch, slow_when_simulated
+from tests.ctc.batches import Batch, loss_and_gradient, padded, random_batch
 from tests.support import assert_close
 
 LN3 = np.log(3)
@@ -22,7 +22,6 @@ def assert_near(actual, expected):
 
 
 @pytest.mark.parametrize("length", [255, 256, 257])
-@slow_when_simulated
 def test_label_lengths_around_256_from_strided_arrays(implementation, length):
     wide = random_batch(1, 1000, 10, 2 * length)
     batch = Batch(wide.logits[:, ::2], wide.labels[:, ::2], np.int32([500]), np.int32([length]))
@@ -33,7 +32,6 @@ def test_label_lengths_around_256_from_strided_arrays(implementation, length):
     assert_close(gradient[0], expected, 1e-4)
 
 
-@slow_when_simulated
 def test_a_certain_row_is_not_negative(implementation):  # optax#1771
     losses, _ = loss_and_gradient(padded(([[0, 17], [0, 17]], [1])), implementation)
     assert 0 <= losses[0] < 1e-6
@@ -79,7 +77,6 @@ def test_nan_in_padded_frames(implementation):  # tensorflow#41280
     assert_array_equal(gradient[0, 2:], 0)
 
 
-@slow_when_simulated
 def test_1025_labels_in_as_many_frames(implementation):  # pytorch#27442
     labels = 1 + np.arange(1025, dtype=np.int32) % 2
     batch = Batch(uniform(1025)[None], labels[None], np.int32([1025]), np.int32([1025]))
@@ -110,7 +107,6 @@ def test_a_label_out_of_range_or_blank(implementation, labels):  # pytorch#20522
     assert_array_equal(gradient, 0)
 
 
-@slow_when_simulated
 def test_float16_logits(implementation):  # tensorflow#53345
     loss = jrnn.ctc_loss(uniform(2).astype(np.float16), [1], implementation=implementation)
     assert loss.dtype == np.float32

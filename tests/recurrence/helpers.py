@@ -6,15 +6,9 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from scipy.special import expit
 
 import jrnn
-
-# For a test whose kernels are slow to compile in the simulator: plain `make test` runs it on scan.
-slow_in_simulator = pytest.mark.parametrize(
-    "implementation", ["scan", pytest.param("pallas", marks=pytest.mark.slow)], indirect=True
-)
 
 
 def normal(*shape, seed=0):

@@ -20,7 +20,6 @@ from tests.recurrence.helpers import (
     normal,
     random_params,
     random_state,
-    slow_in_simulator,
     take,
 )
 from tests.support import assert_close, tolerance
@@ -59,17 +58,6 @@ CASES = {
 }
 
 
-QUICK_IN_SIMULATOR = ("lstm-options-reverse", "user-cell-both-ways")
-
-
-def on_both_engines(names):
-    pairs = [(name, "scan") for name in names] + [
-        pytest.param(name, "pallas", marks=() if name in QUICK_IN_SIMULATOR else pytest.mark.slow)
-        for name in names
-    ]
-    return pytest.mark.parametrize(("name", "implementation"), pairs, indirect=["implementation"])
-
-
 @functools.cache
 def inputs_and_truth(name):
     case = CASES[name]
@@ -86,7 +74,7 @@ def inputs_and_truth(name):
     return inputs, truth
 
 
-@on_both_engines(CASES)
+@pytest.mark.parametrize("name", CASES)
 def test_values_and_gradients(name, implementation, engine_of):
     case = CASES[name]
     inputs, truth = inputs_and_truth(name)
@@ -111,7 +99,7 @@ def engine_of():
 RAGGED_CASES = [name for name, case in CASES.items() if case.arrays is RAGGED]
 
 
-@on_both_engines(RAGGED_CASES)
+@pytest.mark.parametrize("name", RAGGED_CASES)
 def test_padding_is_never_used(name, implementation, engine_of):
     (params, xs, state), _ = inputs_and_truth(name)
     real = RAGGED["mask"] & (np.arange(T) < RAGGED["lengths"][:, None])
@@ -124,7 +112,7 @@ def test_padding_is_never_used(name, implementation, engine_of):
     assert not np.asarray(d_xs)[~real].any()
 
 
-@on_both_engines(["lstm", *RAGGED_CASES])
+@pytest.mark.parametrize("name", ["lstm", *RAGGED_CASES])
 def test_nan_stays_in_its_row(name, implementation, engine_of):
     (params, xs, state), _ = inputs_and_truth(name)
     poisoned = xs.copy()
@@ -139,7 +127,7 @@ def test_nan_stays_in_its_row(name, implementation, engine_of):
     )
 
 
-@on_both_engines(["gru", "user-cell-both-ways", "user-cell-checkpoint"])
+@pytest.mark.parametrize("name", ["gru", "user-cell-both-ways", "user-cell-checkpoint"])
 @pytest.mark.parametrize("bad", [-1, T + 1, 2**31 - 1])
 def test_a_bad_traced_length_spoils_its_row_and_adds_no_gradient(
     name, bad, implementation, engine_of
@@ -161,7 +149,6 @@ def test_a_bad_traced_length_spoils_its_row_and_adds_no_gradient(
     assert not any(leaf.any() for leaf in jax.tree.leaves(take(gradients[2], 1)))
 
 
-@slow_in_simulator
 def test_a_loss_that_is_nan_in_a_bad_row_still_has_a_finite_gradient(implementation):
     cell = jrnn.ElmanCell(H)
     params, xs = random_params(cell, D), normal(B, T, D)

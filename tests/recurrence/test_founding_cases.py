@@ -22,7 +22,6 @@ from tests.recurrence.helpers import (
     normal,
     random_params,
     runner,
-    slow_in_simulator,
     take,
 )
 from tests.support import assert_close, tolerance
@@ -68,7 +67,6 @@ def test_a_batch_of_100_000_on_scan():
 
 
 @pytest.mark.parametrize("masked", [True, pytest.param(False, marks=pytest.mark.slow)])
-@slow_in_simulator
 def test_one_unit_on_long_sequences_trains(masked, implementation, real_size):
     batches, batch, steps = (210, 32, 700) if real_size else (20, 8, 6)
     cell, optimizer = jrnn.LSTMCell(1), optax.rmsprop(1e-2)
@@ -131,7 +129,6 @@ def check_evaluate_train_evaluate(cell, implementation, shape):
     assert_equal(evaluate(params, images), before)
 
 
-@slow_in_simulator
 def test_an_lstm_in_an_outer_loop_is_evaluated_before_training(implementation, real_size):
     hidden_size, shape = (128, (100, 28, 28)) if real_size else (4, (4, 3, 3))
     check_evaluate_train_evaluate(jrnn.LSTMCell(hidden_size), implementation, shape)
@@ -141,7 +138,6 @@ def test_an_lmu_in_an_outer_loop_is_evaluated_before_training():
     check_evaluate_train_evaluate(jrnn.LMUCell(128, order=32, theta=28), None, (100, 28, 28))
 
 
-@slow_in_simulator
 def test_nonsense_shapes_are_refused_and_extreme_options_stay_finite(implementation):
     options = {"peephole": True, "forget_bias": 112.67, "cell_clip": 67.12}
     with pytest.raises(jrnn.ShapeError, match="hidden_size must be at least 1"):

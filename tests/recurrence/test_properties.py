@@ -21,7 +21,6 @@ from tests.recurrence.helpers import (
     random_params,
     random_state,
     runner,
-    slow_in_simulator,
     weighted_sum,
 )
 from tests.support import assert_close, tolerance
@@ -121,7 +120,6 @@ def test_any_layer_equals_the_numpy_loop(call, time_major):
     check_values(call, "scan", time_major, jnp.float64)
 
 
-@slow_in_simulator
 @seeded(5)
 @given(
     calls(fusable_cells, [(9,), (2, 3)]),

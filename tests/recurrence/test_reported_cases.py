@@ -18,7 +18,6 @@ from tests.recurrence.helpers import (
     random_params,
     random_state,
     runner,
-    slow_in_simulator,
     take,
 )
 from tests.support import assert_close, tolerance
@@ -34,7 +33,6 @@ def run_bilstm(implementation):
     return runner(BILSTM, implementation=implementation)
 
 
-@slow_in_simulator
 def test_an_empty_row_keeps_its_state(implementation):
     """jax#17966"""
     params, xs, state = random_params(LSTM, 3), normal(2, 5, 3), random_state(LSTM, (2,))
@@ -64,7 +62,6 @@ def test_final_states_are_the_outputs_at_each_end(implementation):
     assert_equal(backward.h, np.asarray(ys)[:, 0, 4:])
 
 
-@slow_in_simulator
 def test_it_does_not_matter_where_the_padding_is(implementation):
     """flax#3507"""
     mask, xs = bits("11100", "00111", "10101"), np.full((3, 5, 3), np.nan, np.float32)
@@ -75,7 +72,6 @@ def test_it_does_not_matter_where_the_padding_is(implementation):
     assert_close((state, np.asarray(ys)[mask].reshape(3, 3, 8)), expected)
 
 
-@slow_in_simulator
 def test_time_major_is_the_transpose_of_batch_major(implementation):
     """tensorflow#39635"""
     xs = normal(3, 2, 3)
@@ -94,7 +90,6 @@ def test_the_candidate_bias_is_inside_the_reset_product(implementation):
     assert_close(h, np.array([[0.2310586]]))
 
 
-@slow_in_simulator
 def test_surplus_axes_are_refused_and_two_batch_axes_work(implementation):
     """Seen in Flax 0.12."""
     run = functools.partial(jrnn.run, LSTM, BILSTM_PARAMS[0], implementation=implementation)
@@ -109,7 +104,6 @@ def test_surplus_axes_are_refused_and_two_batch_axes_work(implementation):
     assert_close(result, jax.tree.map(lambda leaf: leaf.reshape(2, 2, *leaf.shape[1:]), flat))
 
 
-@slow_in_simulator
 def test_recurrent_dropout_leaves_the_memory_cell_alone(implementation):
     """tensorflow#11650"""
     cell = jrnn.LSTMCell(16, recurrent_dropout=0.5)
@@ -133,7 +127,6 @@ def check_two_chunks_equal_the_whole(implementation, steps, hidden_size):
     assert_close((end, np.concatenate([first, second], axis=1)), engine(params, xs, start))
 
 
-@slow_in_simulator
 def test_a_very_long_sequence_equals_its_chunks(implementation, request):
     """pytorch#133751"""
     simulated = implementation == "pallas" and not request.config.getoption("--gpu")

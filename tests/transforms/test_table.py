@@ -10,19 +10,8 @@ from tests.support import assert_close
 from tests.transforms.problems import B, assert_only_sums_weights, problem
 from tests.transforms.table import TABLE
 
-# Compiling is what takes time, so the other rows wait for --slow or --gpu.
-QUICK = {
-    "scan": TABLE.keys() - {"grad_of_grad", "grad_of_shard_map"},
-    "pallas": {"auto_sharding"},
-}
-CASES = [
-    pytest.param(name, transform, marks=() if transform in quick else pytest.mark.slow)
-    for name, quick in QUICK.items()
-    for transform in TABLE
-]
 
-
-@pytest.mark.parametrize(("implementation", "transform"), CASES, indirect=["implementation"])
+@pytest.mark.parametrize("transform", TABLE)
 @pytest.mark.parametrize("operation", ["run", "ctc_loss"])
 def test_transform_equals_the_plain_call(operation, transform, implementation, lowered):
     row, case = TABLE[transform], problem(operation)
