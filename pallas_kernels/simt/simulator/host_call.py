@@ -30,9 +30,10 @@ def host_call(
 
     If it raises, so does the program, with the same message: a `JaxRuntimeError` or a `ValueError`.
     """
-    results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (*updated, *outputs)]
-    sizes = [x.size * x.dtype.itemsize for x in (*inputs, *results)]
+    arrays: list[Any] = [*inputs, *updated, *outputs]
     first, last = len(inputs), len(inputs) + len(updated)
+    sizes = [x.size * x.dtype.itemsize for x in arrays]
+    results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays[first:]]
 
     def call(addresses: list[int]) -> None:
         del addresses[first:last]  # the updated arrays come again among the results

@@ -55,7 +55,8 @@ def translate(jaxpr: Any) -> Callable[..., list[Any]]:
     def slot(atom: Any) -> int:
         if id(atom) not in slots:
             slots[id(atom)] = len(initial)
-            initial.append(atom.aval.dtype.type(atom.val) if isinstance(atom, Literal) else None)
+            scalar = atom.aval.dtype.type
+            initial.append(scalar(atom.val) if isinstance(atom, Literal) else None)
         return slots[id(atom)]
 
     inputs = len([slot(variable) for variable in (*jaxpr.constvars, *jaxpr.invars)])

@@ -36,10 +36,8 @@ def run(
     outputs: list[jax.ShapeDtypeStruct],
 ) -> list[jax.Array]:
     """Simulates `body(machine, buffers)`, and returns the `updated` arrays and the `outputs`."""
-    buffers = [
-        Buffer(i, x.shape, np.dtype(x.dtype), i >= len(inputs))
-        for i, x in enumerate([*inputs, *updated, *outputs])
-    ]
+    arrays: list[Any] = [*inputs, *updated, *outputs]
+    buffers = [Buffer(i, x.shape, x.dtype, i >= len(inputs)) for i, x in enumerate(arrays)]
     traced, _ = _trace(lambda *ids: body(Recorder(grid, *ids), buffers), _WORD, _WORD)
     kernel, defined = jax.tree.map(np.asarray, traced), len(inputs) + len(updated)
 
@@ -188,11 +186,11 @@ def _emit(method: Callable[..., Any], like: Any, *arguments: Any) -> Any:
         filled = fixed.copy()
         for place, value in zip(places, values, strict=True):
             filled[place] = value
-        return jax.tree.leaves(method(threads, *tree.unflatten(filled)))
+        return jax.tree.leaves(method(threads, *jax.tree.unflatten(tree, filled)))
 
     examples, results = jax.tree.flatten(like)
     types = tuple(map(jax.typeof, examples))
-    return results.unflatten(instruction.bind(*operands.values(), run=run, types=types))
+    return jax.tree.unflatten(results, instruction.bind(*operands.values(), run=run, types=types))
 
 
 def _trace(function: Callable[..., Any], *examples: Any) -> tuple[Any, Any]:
@@ -201,7 +199,8 @@ def _trace(function: Callable[..., Any], *examples: Any) -> tuple[Any, Any]:
     program, results = translate(closed.jaxpr), jax.tree.structure(types)
 
     def call(constants: list[Any], threads: Threads, *arguments: Any) -> Any:
-        return results.unflatten(program(threads, *constants, *jax.tree.leaves(arguments)))
+        leaves = program(threads, *constants, *jax.tree.leaves(arguments))
+        return jax.tree.unflatten(results, leaves)
 
     zeros = jax.tree.map(lambda result: result.dtype.type(0), types)
     return jax.tree_util.Partial(call, list(closed.consts)), zeros
