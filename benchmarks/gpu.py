@@ -2,19 +2,22 @@
 
 python benchmarks/gpu.py
 
-It needs PyTorch with CUDA and matplotlib, and rewrites the tables and the chart of
+It needs PyTorch with CUDA and the `examples` extra, and rewrites the tables and the chart of
 docs/benchmarks.md. It fails if any result is wrong.
 """
 
 import argparse
+import itertools
 import json
 import sys
 from functools import partial
 from pathlib import Path
 
 import cases
+import checkpointing
 import ctc_jobs
 import ctc_problems
+import decoding
 import recurrence_jobs
 from harness import Job, measure_all
 
@@ -27,6 +30,12 @@ def describe_machine():
 
     versions = f"cuDNN {torch.backends.cudnn.version()}, PyTorch {torch.__version__}"
     return lambda: {"text": f"{torch.cuda.get_device_name()}, JAX {jax.__version__}, {versions}"}
+
+
+def speech_job():
+    import speech_step
+
+    return speech_step.job()
 
 
 def all_jobs():
@@ -47,6 +56,11 @@ def all_jobs():
         add("jrnn", name, name, ctc_jobs.jrnn_job, shape)
         add("optax", name, name, ctc_jobs.optax_job, shape)
         add("torch", name, "torch", ctc_jobs.torch_job, shape)
+    for case in itertools.product(decoding.FUNCTIONS, decoding.STRETCHES):
+        add("decoding", case, "decoding", decoding.job, *case)
+    for case in checkpointing.CASES:
+        add("checkpointing", case, case[0], checkpointing.job, *case)
+    add("speech", "float32", "speech", speech_job)
     for layer in cases.FIRST_CALLS:
         add("first", layer, layer, recurrence_jobs.first_call_job, *layer[:3])
     return jobs

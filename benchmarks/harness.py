@@ -4,6 +4,7 @@ import collections
 import multiprocessing
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable, Hashable, Mapping
 from concurrent import futures
@@ -36,12 +37,11 @@ def normal(shape: tuple[int, ...], seed: int) -> np.ndarray:
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def milliseconds(
-    call: Callable[[], Any], wait: Any = jax.block_until_ready, rounds: int = 3
-) -> float:
-    """The time of one call: the median of rounds that each queue 20 calls and wait once.
+def milliseconds(call: Callable[[], Any], wait: Any = jax.block_until_ready) -> float:
+    """The time of one call: the median of five rounds that each queue 20 calls and wait once.
 
     Calls that take over 2 ms are queued fewer at a time, as waiting is then no part of their cost.
+    One that takes over half a second is timed once.
     """
 
     def queue(count: int) -> float:
@@ -51,9 +51,12 @@ def milliseconds(
         wait(result)
         return (time.perf_counter() - start) * 1e3 / count
 
-    queue(1)
+    warm = time.perf_counter() + 0.05  # both the host and the GPU are slow after a pause
+    while time.perf_counter() < warm:
+        if (first := queue(1)) > 500:
+            return first
     count = max(1, min(20, int(40 / queue(1))))
-    return statistics.median(queue(count) for _ in range(rounds))
+    return statistics.median(queue(count) for _ in range(5))
 
 
 def relative_error(actual: Any, expected: Any) -> float:
@@ -89,7 +92,7 @@ def measure_all(jobs: Mapping[Hashable, Job]) -> dict[Hashable, dict[str, Any]]:
             results[key] = owners[key].submit(_measure, key).result()
         except Exception as error:
             results[key] = {"failure": f"{type(error).__name__}: {error}"[:500]}
-            print(key, results[key], flush=True)
+        print(key, results[key], file=sys.stderr, flush=True)
     for worker in workers:
         worker.shutdown(wait=False)
     return results

@@ -4,7 +4,9 @@ import re
 from statistics import geometric_mean
 
 import cases
+import checkpointing
 import ctc_problems
+import decoding
 import matplotlib.pyplot as plt
 from matplotlib import ticker
 
@@ -167,7 +169,33 @@ def ctc(results):
     return table(head, [row(*each) for each in ctc_problems.SHAPES.items()])
 
 
-TABLES = summary, layers, flax, between, variants, first_calls, ctc
+def decoders(results):
+    rows = [
+        [f"`{name}`", *(f"{results[f'decoding {name, n}']['ms']:.2f}" for n in decoding.STRETCHES)]
+        for name in decoding.FUNCTIONS
+    ]
+    return table(["function", "T = 800, ms", "T = 8000, ms"], rows)
+
+
+def checkpoints(results):
+    def row(implementation, loss, every):
+        without, using = (
+            results[f"checkpointing {implementation, loss, k}"] for k in (None, every)
+        )
+        megabytes = [f"{each['temporary_bytes'] / 1e6:.1f}" for each in (without, using)]
+        return [implementation, loss, *megabytes, f"{without['ms']:.0f}", f"{using['ms']:.0f}"]
+
+    head = ["on", "loss of", "temporary MB", "with checkpoints", "ms", "with checkpoints"]
+    return table(head, [row(*case) for case in checkpointing.CASES if case[2]])
+
+
+def speech(results):
+    jrnn, peers = (results["speech float32"][fact] for fact in ("jrnn_ms", "flax_ms"))
+    row = f"{jrnn:.2f}", f"{peers:.2f}", times(peers / jrnn)
+    return table(["jrnn, ms a step", "Flax and optax, ms a step", "jrnn's speed"], [row])
+
+
+TABLES = summary, layers, flax, between, variants, first_calls, checkpoints, ctc, decoders, speech
 
 
 def draw_chart(results, path):

@@ -1,12 +1,9 @@
-"""Times a training step of examples/speech.py against the same model in Flax and optax.
-
-python benchmarks/speech_step.py
+"""A training step of examples/speech.py against the same model in Flax and optax.
 
 Both sides run the example's own step (sampling, augmentation, gradient and AdamW) from the same
 weights, on random utterances with the shapes of AN4's training set.
 """
 
-import argparse
 import functools
 import sys
 from pathlib import Path
@@ -16,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from stopwatch import best_milliseconds, print_row, start_table
+from harness import Measure, milliseconds, relative_error
 
 import jrnn
 
@@ -46,8 +43,8 @@ class FlaxRecognizer(nnx.Module):
         return optax.ctc_loss(self.head(ys), frame_paddings, batch.text, text_paddings).mean()
 
 
-def with_weights_of(flax_model, implementation):
-    model = speech.Recognizer(implementation, nnx.Rngs(0))
+def with_weights_of(flax_model):
+    model = speech.Recognizer("pallas", nnx.Rngs(0))
     model.head = flax_model.head
     weights = tuple(
         tuple(jrnn.interop.from_flax(rnn.cell)[1] for rnn in (each.forward_rnn, each.backward_rnn))
@@ -68,24 +65,10 @@ def random_corpus():
     )
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--implementation", choices=["scan", "pallas"])
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--queued", type=int, default=20, help="steps in one round")
-    options = parser.parse_args()
-
+def job() -> Measure:
     corpus, flax_model = jax.device_put(random_corpus()), FlaxRecognizer(nnx.Rngs(0))
-    models = with_weights_of(flax_model, options.implementation), flax_model
+    models = with_weights_of(flax_model), flax_model
     trainings = [speech.make_training(model, steps=1000) for model in models]
-    calls = [functools.partial(step, state, corpus, 1) for state, step in trainings]
-    np.testing.assert_allclose(*(call()[1] for call in calls), rtol=3e-3)
-    ours, theirs = best_milliseconds(calls, options.rounds, options.queued)
-
-    used = " and ".join(sorted({each.implementation for each in jrnn.explain(calls[0])}))
-    start_table("jrnn runs on", "jrnn, ms a step", "Flax and optax, ms a step", "speed-up")
-    print_row(used, ours, theirs, theirs / ours)
-
-
-if __name__ == "__main__":
-    main()
+    ours, theirs = (functools.partial(step, state, corpus, 1) for state, step in trainings)
+    error = relative_error(ours()[1], theirs()[1])
+    return lambda: {"jrnn_ms": milliseconds(ours), "flax_ms": milliseconds(theirs), "error": error}
