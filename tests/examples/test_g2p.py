@@ -8,6 +8,7 @@ import pytest
 from examples import g2p
 
 
+@pytest.mark.slow
 def test_learns_a_regular_spelling(tmp_path, capsys):
     sounds = {"a": "AE1", "b": "B", "k": "K", "x": "K S"}
     words = ["".join(letters) for letters in itertools.permutations(sounds, 3)]

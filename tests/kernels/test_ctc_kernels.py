@@ -80,7 +80,7 @@ SEVERAL_BLOCKS = Tiling(states=2, chunk=3, warps=2, blocks=2, vector=1, loads=1)
         (SEVERAL_BLOCKS, 37, "float32"),
         (Tiling(1, 8, 2, 1, vector=1, loads=2), 71, "bfloat16"),
         (Tiling(4, 8, 1, 3, vector=8, loads=1), 264, "float16"),
-        (Tiling(8, 1, 2, 1, vector=4, loads=2), 260, "float32"),
+        pytest.param(Tiling(8, 1, 2, 1, vector=4, loads=2), 260, "float32", marks=pytest.mark.slow),
     ],
     ids=["blocks", "odd 16-bit frames", "wide loads", "many states"],
 )

@@ -47,6 +47,7 @@ def test_pmap(losses_on_one_device, capsys):
 
 
 @pytest.mark.skipif("config.getoption('--gpu')", reason="the processes run on the CPU")
+@pytest.mark.slow
 def test_sharded_jit_in_two_processes(losses_on_one_device):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

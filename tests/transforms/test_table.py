@@ -10,8 +10,15 @@ from tests.support import assert_close
 from tests.transforms.problems import B, assert_only_sums_weights, problem
 from tests.transforms.table import TABLE
 
+# Scan takes far longer to compile than simulated kernels, so most of its rows wait for --slow.
+SLOW_ON_SCAN = TABLE.keys() - {"jit", "grad", "auto_sharding"}
+CASES = [("pallas", transform) for transform in TABLE] + [
+    pytest.param("scan", transform, marks=pytest.mark.slow if transform in SLOW_ON_SCAN else ())
+    for transform in TABLE
+]
 
-@pytest.mark.parametrize("transform", TABLE)
+
+@pytest.mark.parametrize(("implementation", "transform"), CASES, indirect=["implementation"])
 @pytest.mark.parametrize("operation", ["run", "ctc_loss"])
 def test_transform_equals_the_plain_call(operation, transform, implementation, lowered):
     row, case = TABLE[transform], problem(operation)
