@@ -44,7 +44,9 @@ def test_unit_params_are_kept_in_params():
     }
 
 
-@pytest.mark.parametrize("cell", [MinimalCell(4), TraceCell(4)], ids=repr)
+@pytest.mark.parametrize(
+    "cell", [MinimalCell(4), TraceCell(4)], ids=lambda cell: type(cell).__name__
+)
 def test_a_gated_cell_gets_the_kernel(cell, kernels):
     assert decision(cell).implementation == "pallas"
 
