@@ -73,7 +73,7 @@ def ctc_losses(implementation, weights, xs, extras):
 def problem(name):
     lengths = np.array([4, 3, 4, 0, 2, 4, 1, 3], np.int32)
     if name == "run":
-        # A simulated kernel takes the longer to compile, the more gates it has.
+        # A simulated kernel takes the longer, the more gates it has.
         cell = (jrnn.LSTMCell if jax.default_backend() == "gpu" else jrnn.ElmanCell)(H)
         losses, xs = functools.partial(run_losses, cell), np.empty((B, T, D))
         weights = jax.eval_shape(lambda: cell.init(jax.random.key(0), D))

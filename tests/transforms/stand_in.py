@@ -1,4 +1,4 @@
-"""A small KernelOp in plain JAX, which compiles far faster than a simulated kernel."""
+"""A small KernelOp in plain JAX, whose every derivative JAX can check by itself."""
 
 import dataclasses
 import functools
