@@ -24,6 +24,8 @@ def pytest_configure(config):
     jax.config.update("jax_num_cpu_devices", CPU_DEVICES)
     if not config.getoption("--gpu"):
         jax.config.update("jax_platforms", "cpu")
+        # At the tests' sizes, LLVM's optimisations only take time.
+        jax.config.update("jax_disable_most_optimizations", True)
         return
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # several workers share one card
     # Tuning XLA's own matmuls would take most of the run.

@@ -1,6 +1,7 @@
 """Elementwise JAX functions as graphs of scalar operations, which one thread can run."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -33,6 +34,7 @@ _ARITHMETIC: dict[str, Callable[..., Value]] = {
     "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
     "square": lambda x: x * x,
     "one_minus_square": lambda x: 1 - x * x,
+    "polynomial": lambda x, *terms: functools.reduce(lambda rest, c: rest * x + c, terms[::-1]),
     "is_finite": lambda x: jnp.abs(x) < np.inf,
     "eq": jnp.equal,
     "ne": jnp.not_equal,
@@ -45,7 +47,8 @@ _ARITHMETIC: dict[str, Callable[..., Value]] = {
     "not": jnp.bitwise_not,
     "select_n": lambda which, no, yes: jnp.where(which, yes, no),
 }
-_KNOWN = {*_FUNCTIONS, *_ARITHMETIC, "tanh", "logistic", "integer_pow", "convert_element_type"}
+_CASTS = {"convert_element_type", "bitcast_convert_type"}
+_KNOWN = {*_FUNCTIONS, *_ARITHMETIC, "tanh", "logistic", "integer_pow", *_CASTS}
 # A sigmoid made from tanh is off by up to 1e-5 however small it is, which these would magnify.
 _MAGNIFYING = {"log", "log1p", "div", "pow", "sqrt", "rsqrt", "integer_pow"}
 
@@ -170,6 +173,8 @@ def _compute(gpu: Machine, node: Node, operands: list[Value], careful: bool) -> 
             return jnp.where(x, node.parameter.type(1), node.parameter.type(0))
         case "convert_element_type", [x]:
             return x != 0 if node.parameter.kind == "b" else x.astype(node.parameter)
+        case "bitcast_convert_type", [x]:
+            return jax.lax.bitcast_convert_type(x, node.parameter)
         case name, _ if name in _FUNCTIONS:
             return gpu.function(name, *operands)
     return _ARITHMETIC[node.operation](*operands)

@@ -83,17 +83,6 @@ def samples(*, with_peers):
     return pytest.mark.parametrize("sample", chosen, ids=lambda sample: sample.name)
 
 
-@contextlib.contextmanager
-def _quick_compilation():
-    """Samples are tiny, so compiling is nearly all of their time."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    try:
-        yield
-    finally:
-        jax.config.update("jax_disable_most_optimizations", before)
-
-
 def run(sample, folder):
-    with contextlib.chdir(folder), default_promotion(), _quick_compilation():
+    with contextlib.chdir(folder), default_promotion():
         sample.run()

@@ -1,17 +1,6 @@
-import jax
 import pytest
 
 from jrnn._transforms._calls import Call, Forward
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_compilation():
-    """On a CPU, leaves out LLVM's optimisations: at these sizes they only take time."""
-    name = "jax_disable_most_optimizations"
-    before = jax.config.read(name)
-    jax.config.update(name, jax.default_backend() == "cpu")
-    yield
-    jax.config.update(name, before)
 
 
 @pytest.fixture

@@ -1,1 +1,0 @@
-from tests.transforms.conftest import quick_compilation  # noqa: F401
