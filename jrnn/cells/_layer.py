@@ -4,6 +4,8 @@ import abc
 import dataclasses
 import functools
 import inspect
+import pkgutil
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -36,6 +38,16 @@ class Layer(abc.ABC):
         """The size of the last axis of the outputs."""
         raise NotImplementedError(f"{type(self).__name__} must define output_size.")
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # The dataclass decorator keeps a method that the class itself holds.
+        inherited = {"__repr__": cls.__repr__}
+        if "__init__" in vars(cls) and "__eq__" not in vars(cls):
+            # A decorated parent's comparison would miss the attributes that this __init__ sets.
+            inherited |= {"__eq__": Layer.__eq__, "__hash__": Layer.__hash__}  # type: ignore[dict-item]
+        for name in inherited.keys() - vars(cls).keys():
+            setattr(cls, name, inherited[name])
+
     # Layers key compilation caches. Comparing attributes, not fields, keeps that sound for a
     # subclass that sets its own in __init__.
     def __eq__(self, other: object) -> bool:
@@ -48,13 +60,33 @@ class Layer(abc.ABC):
         options = (
             f"{field.name}={getattr(value, '__name__', None) or repr(value)}"
             for field in dataclasses.fields(self)
-            if (value := getattr(self, field.name)) != field.default
+            if field.repr and repr(value := getattr(self, field.name)) != repr(field.default)
         )
-        return f"{type(self).__name__}({', '.join(options)})"
+        return re.sub(r" at 0x[0-9a-f]+", "", f"{type(self).__name__}({', '.join(options)})")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: _by_name(value) for name, value in vars(self).items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            is_name = isinstance(value, _FunctionName)
+            vars(self)[name] = pkgutil.resolve_name(value) if is_name else value
 
     def _check_field(self, name: str, check: Callable[..., Any], **options: Any) -> None:
         """Checks a field, and stores it in the plain form that the check returns."""
         object.__setattr__(self, name, check(name, getattr(self, name), **options))
+
+
+class _FunctionName(str):
+    """Stands for a function such as `jnp.tanh`, which pickle refuses and a copy doesn't equal."""
+
+
+def _by_name(value: Any) -> Any:
+    name = getattr(value, "__name__", "")
+    for module in (jnp, jax.nn):
+        if callable(value) and vars(module).get(name) is value:
+            return _FunctionName(f"{module.__name__}:{name}")
+    return value
 
 
 def _attributes(layer: object) -> tuple[tuple[str, Any], ...]:
@@ -126,7 +158,18 @@ def checked_state(layer: Layer, state: State, batch_shape: Shape, dtype: DTypeLi
 @functools.lru_cache(maxsize=256)
 def state_template(layer: Layer, batch_shape: Shape) -> State:
     """The shapes and types of a layer's state."""
-    template = jax.eval_shape(lambda: layer.initial_state(batch_shape))
+
+    def initial_state() -> State:
+        options = {"dtype": jnp.float32} if takes_dtype(layer.initial_state) else {}
+        state = layer.initial_state(batch_shape, **options)
+        for leaf in filter(dataclasses.is_dataclass, jax.tree.leaves(state)):
+            raise TypeError(
+                f"{type(layer).__name__}.initial_state() must return a pytree, but "
+                f"{type(leaf).__name__} isn't one. Add @jax.tree_util.register_dataclass to it."
+            )
+        return state
+
+    template = jax.eval_shape(initial_state)
     for path, leaf in jax.tree.leaves_with_path(template):
         _checks.shape(
             f"{type(layer).__name__}.initial_state({batch_shape}){jax.tree_util.keystr(path)}",
@@ -140,7 +183,7 @@ def state_template(layer: Layer, batch_shape: Shape) -> State:
 @functools.lru_cache(maxsize=256)
 def _params_template(layer: Layer, input_size: int) -> Params:
     def init() -> Params:
-        return layer.init(jax.random.key(0), input_size)
+        return build(layer.init, jax.random.key(0), input_size, dtype=jnp.float32)
 
     try:
         return jax.eval_shape(init)

@@ -1,6 +1,9 @@
 """Cells that users write: which engine they get, and what they are told when they slip."""
 
+import copy
 import dataclasses
+import functools
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +23,11 @@ def decision(cell):
     return only
 
 
+@dataclasses.dataclass
+class Unregistered:
+    h: jax.Array
+
+
 class Doubled(jrnn.ElmanCell):
     def step(self, params, state, x, *, dtype=None):
         state, y = super().step(params, state, x, dtype=dtype)
@@ -32,6 +40,48 @@ def test_subclasses_are_frozen_and_compare_by_class_and_fields():
     assert dataclasses.replace(MinimalCell(4), use_bias=False) == MinimalCell(4, use_bias=False)
     with pytest.raises(AttributeError):
         MinimalCell(4).hidden_size = 5
+
+
+def test_a_cell_prints_its_own_options_and_no_addresses():
+    assert repr(TraceCell(4, decay=0.1)) == "TraceCell(hidden_size=4, decay=0.1)"
+    assert "0x" not in repr(jrnn.ElmanCell(4, activation=functools.partial(jax.nn.gelu)))
+
+    class Named(MinimalCell):
+        def __repr__(self):
+            return "mine"
+
+    assert repr(dataclasses.dataclass(frozen=True)(type("Child", (Named,), {}))(4)) == "mine"
+
+
+def test_attributes_set_under_a_decorated_parent_tell_cells_apart():
+    class Scaled(TraceCell):
+        def __init__(self, hidden_size, scale):
+            super().__init__(hidden_size)
+            self.scale = scale
+
+    assert len({Scaled(4, 1.0), Scaled(4, 1.0), Scaled(4, 2.0)}) == 2
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_a_copy_of_a_layer_equals_it(clone):
+    cells = [jrnn.ElmanCell(4), jrnn.ElmanCell(4, activation=jax.nn.relu), TraceCell(4)]
+    for layer in (*cells, DirectionCell(4), jrnn.Stack(cells)):
+        assert clone(layer) == layer
+
+
+def test_dtype_may_be_a_required_argument():
+    class Strict(MinimalCell):
+        def init(self, key, input_size, dtype):
+            return super().init(key, input_size, dtype=dtype)
+
+        def initial_state(self, batch_shape, dtype):
+            return super().initial_state(batch_shape, dtype=dtype)
+
+    params = random_params(MinimalCell(4), 3)
+    state, _ = jax.eval_shape(lambda: jrnn.run(Strict(4), params, XS, implementation="scan"))
+    assert state.shape == (2, 4)
 
 
 def test_unit_params_are_kept_in_params():
@@ -112,6 +162,7 @@ def test_an_initializer_may_use_numpy():
         ({"init_unit_params": lambda *_: {"a": jnp.ones(3)}}, jrnn.ShapeError, "has 4 units"),
         ({"initial_state": lambda *_: jnp.ones(4)}, jrnn.ShapeError, "begin with the batch shape"),
         ({"initial_state": lambda *_: (jnp.ones((2, 4)),)}, TypeError, "with a field h"),
+        ({"initial_state": lambda *_: Unregistered(XS)}, TypeError, "register_dataclass"),
     ],
 )
 def test_a_faulty_cell_is_told_what_is_wrong(members, error, message):
