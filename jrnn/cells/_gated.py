@@ -117,15 +117,15 @@ class GatedCell(Cell):
         input_key, recurrent_key, bias_key, unit_key, mixing_key = jax.random.split(key, 5)
         width = self.num_gates * self.hidden_size
         blocks = [
-            self.recurrent_kernel_init(gate_key, (self.output_size, self.hidden_size), jnp.float32)
+            self._draw("recurrent_kernel_init", gate_key, (self.output_size, self.hidden_size))
             for gate_key in jax.random.split(recurrent_key, self.num_gates)
         ]
         params = {
-            "input_kernel": self.kernel_init(input_key, (input_size, width), jnp.float32),
+            "input_kernel": self._draw("kernel_init", input_key, (input_size, width)),
             "recurrent_kernel": jnp.concatenate(blocks, axis=1),
         }
         if self.use_bias:
-            params["bias"] = self.bias_init(bias_key, (width,), jnp.float32)
+            params["bias"] = self._draw("bias_init", bias_key, (width,))
         params |= self._checked_unit_params(self.init_unit_params(unit_key, jnp.float32))
         return cast_floats(params | self._init_mixing_params(mixing_key), dtype)
 
@@ -176,6 +176,17 @@ class GatedCell(Cell):
             for name, value in params.items()
             if name not in MATMUL_PARAMS
         }
+
+    def _draw(self, initializer: str, key: jax.Array, shape: Shape) -> jax.Array:
+        """What the initializer in this field draws, in float32."""
+        label, drawn = f"{initializer}()", getattr(self, initializer)(key, shape, jnp.float32)
+        if not isinstance(drawn, _checks.AnyArray):
+            raise TypeError(
+                f"{label} must return an array, not {_checks.describe(drawn)}. "
+                "Leave out Flax's with_partitioning, and shard the parameters afterwards."
+            )
+        _checks.shape(label, drawn, shape, f"was asked for {shape}", "Return that shape.")
+        return jnp.asarray(drawn, jnp.float32)
 
     def _checked_unit_params(self, unit_params: Weights) -> Weights:
         method = f"{type(self).__name__}.init_unit_params()"

@@ -67,7 +67,9 @@ class GRUCell(GatedCell):
     def init_unit_params(self, key: jax.Array, dtype: DTypeLike) -> Weights:
         """The bias inside the reset product."""
         if self.reset_after and self.use_bias:
-            return {"candidate_bias": self.bias_init(key, (self.hidden_size,), dtype)}
+            return {
+                "candidate_bias": self._draw("bias_init", key, (self.hidden_size,)).astype(dtype)
+            }
         return {}
 
     def _from_input(self, params: Weights, x: jax.Array, dtype: DTypeLike) -> jax.Array:

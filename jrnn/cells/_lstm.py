@@ -151,7 +151,7 @@ class LSTMCell(GatedCell):
         params = init_scales(4 * self.hidden_size) if self.layer_norm else {}
         if self.projection_size:
             shape = (self.hidden_size, self.projection_size)
-            params["projection_kernel"] = self.kernel_init(key, shape, jnp.float32)
+            params["projection_kernel"] = self._draw("kernel_init", key, shape)
         return params
 
     def _mixing_option(self) -> str | None:

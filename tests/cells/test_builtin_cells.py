@@ -148,6 +148,16 @@ STEP = {"params": random_params(CELL, 3), "state": random_state(CELL, (2,)), "x"
         (lambda: jrnn.ElmanCell(4, activation="relu"), TypeError, "activation must be a function"),
         (lambda: jrnn.LMUCell(4, order=0, theta=1), ShapeError, "order must be at least 1"),
         (lambda: jrnn.LMUCell(4, order=2, theta=0), ValueError, "theta must be finite and above"),
+        (
+            lambda: jrnn.GRUCell(4, bias_init=lambda *_: np.ones(1)).init(KEY, 3),
+            ShapeError,
+            r"bias_init\(\) has shape \(1,\), but was asked for \(12,\)",
+        ),
+        (
+            lambda: jrnn.GRUCell(4, kernel_init=lambda *_: {"value": 1}).init(KEY, 3),
+            TypeError,
+            r"kernel_init\(\) must return an array",
+        ),
         (lambda: CELL.init(0, 3), TypeError, "key must be a PRNG key"),
         (lambda: CELL.init(KEY, (2, 3)), TypeError, "input_size must be an integer"),
         (lambda: CELL.init(KEY, 0), ShapeError, "input_size must be at least 1"),
@@ -168,3 +178,9 @@ STEP = {"params": random_params(CELL, 3), "state": random_state(CELL, (2,)), "x"
 def test_a_bad_argument_is_refused_by_name(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_an_initializer_that_returns_integers_gives_floats():
+    cell = jrnn.GRUCell(4, bias_init=lambda key, shape, dtype: np.full(shape, 1))
+    params = jax.eval_shape(lambda: cell.init(KEY, 3))
+    assert {leaf.dtype.name for leaf in params.values()} == {"float32"}
