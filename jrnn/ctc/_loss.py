@@ -61,6 +61,8 @@ def ctc_loss(
         [1.686, 2.092]
     """
     zero_infinity = _checks.flag("zero_infinity", zero_infinity)
+    logits = _checks.floats("logits", logits)
+    given_shape = logits.shape
     logits = check_logits(logits, _checks.flag("time_major", time_major))
     frames = check_frames(logits, logit_lengths, blank_id)
     frames, (ids, lengths) = check_labels(frames, labels, label_lengths)
@@ -70,7 +72,7 @@ def ctc_loss(
     chosen = _dispatch.choose(
         "ctc_loss",
         layer=None,
-        shape=logits.shape,
+        shape=given_shape,
         requested=implementation,
         reason=lambda: _fused.unsupported_reason(*map(_as_flat_batch, (logits, ids), (2, 1))),
     )

@@ -193,3 +193,12 @@ def test_a_cell_first_seen_under_a_mesh_gets_the_kernel(kind, mapped, kernels):
         xs = jax.device_put(np.ones((4, 5, 3), np.float32), P("data"))
         (decision,) = jrnn.explain(function, params, xs)
     assert decision.implementation == "pallas", decision.reason
+
+
+def test_explain_gives_time_major_shapes_as_they_were_passed():
+    def both(params, xs):
+        jrnn.run(CELL, params, xs, time_major=True)
+        jrnn.ctc_loss(xs, LABELS, time_major=True)
+
+    decisions = jrnn.explain(both, abstract_params(CELL), XS.swapaxes(0, 1))
+    assert [decision.shape for decision in decisions] == [(5, 2, 3)] * 2
