@@ -76,7 +76,7 @@ class RNN(nnx.Module):
         resets: ArrayLike | None = None,
         reverse: bool = False,
         deterministic: bool | None = None,
-        rngs: nnx.Rngs | None = None,
+        rngs: nnx.Rngs | nnx.RngStream | jax.Array | None = None,
     ) -> tuple[State, jax.Array]:
         """Runs the layer, as `jrnn.run` does.
 
@@ -88,7 +88,7 @@ class RNN(nnx.Module):
             resets: True where a new episode starts, `[B, T]`.
             reverse: Whether to read the real steps last to first.
             deterministic: Overrides the module's own setting for this call.
-            rngs: Gives the `dropout` stream for this call, in place of the module's own.
+            rngs: An `nnx.Rngs`, a stream or a key for this call's dropout, in place of its own.
 
         Returns:
             The final state, and the outputs `[B, T, layer.output_size]`.
@@ -97,7 +97,7 @@ class RNN(nnx.Module):
             deterministic = self.deterministic
         dropout_key = None
         if self.rngs is not None and not deterministic:
-            dropout_key = self.rngs() if rngs is None else rngs.dropout()
+            dropout_key = _dropout_key(self.rngs if rngs is None else rngs)
         return jrnn.run(
             self.layer,
             _arrays(self.weights),
@@ -244,6 +244,11 @@ def _init(layer: Layer, in_features: int, dtype: DTypeLike, rngs: nnx.Rngs) -> A
     dtype = _checks.float_type("param_dtype", dtype)
     params = build(layer.init, rngs.params(), in_features, dtype=dtype)
     return nnx.data(jax.tree.map(nnx.Param, params))
+
+
+def _dropout_key(rngs: nnx.Rngs | nnx.RngStream | jax.Array) -> jax.Array:
+    source = rngs.dropout if isinstance(rngs, nnx.Rngs) else rngs
+    return source() if isinstance(source, nnx.RngStream) else _checks.random_key("rngs", source)
 
 
 def _arrays(params: Any) -> Params:

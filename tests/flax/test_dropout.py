@@ -44,6 +44,13 @@ class TestNNX:
         call = nnx.jit(lambda rnn: rnn(XS))
         assert not same(call(rnn), call(rnn))
 
+    def test_a_call_takes_a_stream_or_a_key(self, rnn):
+        expected = rnn(XS, rngs=nnx.Rngs(dropout=1))
+        assert same(rnn(XS, rngs=nnx.Rngs(dropout=1).dropout), expected)
+        assert same(rnn(XS, rngs=nnx.Rngs(dropout=1).dropout()), expected)
+        with pytest.raises(TypeError, match="rngs must be a PRNG key"):
+            rnn(XS, rngs=1)
+
     def test_the_dropout_stream_decides_the_masks(self, rnn):
         first, second, third = (rnn(XS, rngs=nnx.Rngs(dropout=seed)) for seed in (1, 1, 2))
         assert same(first, second)
