@@ -87,7 +87,8 @@ def summary(results):
         for name, each in ratios.items()
     ]
     head = ["jrnn's speed", "geometric mean", "worst case", "cases lost"]
-    return f"{table(head, rows)}\n\nMeasured on one {results['machine']['text']}."
+    chart = "![jrnn's speed against cuDNN's, by shape](benchmarks.svg)"
+    return f"{chart}\n\n{table(head, rows)}\n\nMeasured on one {results['machine']['text']}."
 
 
 def layers(results):
