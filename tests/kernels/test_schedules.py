@@ -166,3 +166,12 @@ def test_long_sequences_equal_scan(batch, hidden):
     """Enough steps, and more teams than can run at once, for a race or a hang to show."""
     layer = jrnn.Bidirectional(jrnn.GRUCell(hidden))
     check(layer, *random_problem(layer, batch, 12_000 // batch, 8, "bfloat16"))
+
+
+def test_on_a_real_gpu_the_recurrence_kernel_must_be_asked_for(monkeypatch):
+    monkeypatch.setattr(_dispatch, "_platform_reason", lambda: None)
+    cell = jrnn.GRUCell(4)
+    call = jrnn.run, cell, random_params(cell, 2), normal(1, 3, 2)
+    [decision] = jrnn.explain(*call)
+    assert decision.implementation == "scan"
+    assert "wrong gradients" in decision.reason
