@@ -89,6 +89,10 @@ class Plan:
         return self.warps * WARP
 
     @property
+    def uses_tensor_cores(self) -> bool:
+        return self.schedule != "thread"
+
+    @property
     def teams(self) -> int:
         return ceil_div(self.work.batch, self.rows) * self.work.directions
 
@@ -184,7 +188,7 @@ class Plan:
     @property
     def shared_words(self) -> int:
         words = self.stages * self.passes * self.work.streamed_words * (self.seats + self.seats % 2)
-        if self.schedule != "thread":
+        if self.uses_tensor_cores:
             words += self.operand_words * (2 if self.scatters or self.schedule == "cluster" else 1)
             words += self.partial_words * (2 if self.scatters and self.schedule == "cluster" else 1)
             words += 4 * self.shared_fragments * self.multiplying_threads

@@ -98,11 +98,11 @@ def find_seats(gpu: Machine, plan: Plan, position: Position) -> list[Seat]:
     tile, first_row = split_index(line, plan.pass_rows)
     unit = (position.member * plan.tiles + tile) * TILE + 2 * pair
     team_row = split_index(position.team, plan.work.directions)[0] * plan.rows
+    whole_warps = plan.uses_tensor_cores and plan.seats % WARP == 0 == plan.rows % plan.passes
 
     def seat(row: Value) -> Seat:
         present = (tile < plan.tiles) & (row < plan.rows)
         valid = present & (team_row + row < plan.work.batch) & (unit < plan.work.hidden)
-        whole_warps = plan.seats % WARP == 0 and plan.rows % plan.passes == 0
         place = tile, row, pair, whole_warps or present, valid, unit, team_row + row
         return Seat(gpu, plan, position.direction, *place)
 

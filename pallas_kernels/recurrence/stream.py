@@ -34,7 +34,6 @@ class Stream:
         self.first, self.stride = jnp.where(down, self.steps - 1, 0), jnp.where(down, -1, 1)
 
         self.lanes = plan.seats + plan.seats % 2
-        self.lane = jnp.minimum(gpu.thread, plan.seats - 1)
         self.pass_words = plan.work.streamed_words * self.lanes
         self.ring = memory.reserve(plan.stages * plan.passes * self.pass_words)
         gpu.loop(plan.stages - 1, lambda step, _: self._fetch(step), None)
@@ -47,19 +46,22 @@ class Stream:
         """For each seat, the step's flags and each source's planes. Call it once for each step."""
         self.gpu.wait_for_copies(self.plan.stages - 2)
         inputs = []
-        for index in range(self.plan.passes):
+        for index, seat in enumerate(self.seats):
             slots = _Slots(self, step, index)
             planes = [
-                [self._load(slots.take(pair_words(source)), source) for _ in range(count)]
+                [self._load(seat, slots, source) for _ in range(count)]
                 for source, count in self.sources
             ]
-            flags = jnp.int32(REAL) if self.flags is None else self.gpu.load(slots.take(1))[0]
+            flags = jnp.int32(REAL)
+            if self.flags is not None:
+                [flags] = self.gpu.load(slots.take(1), where=seat.present)
             inputs.append((flags, planes))
         self._fetch(step + (self.plan.stages - 1))
         return inputs
 
-    def _load(self, slot: Shared, source: Buffer) -> Pair:
-        return self.gpu.unpack(self.gpu.load(slot, pair_words(source)), source.dtype)
+    def _load(self, seat: Seat, slots: "_Slots", source: Buffer) -> Pair:
+        words = pair_words(source)
+        return self.gpu.unpack(self.gpu.load(slots.take(words), words, seat.present), source.dtype)
 
     def _fetch(self, step: Value) -> None:
         for index, seat in enumerate(self.seats):
@@ -84,6 +86,6 @@ class _Slots:
         self.next = stream.ring + stage + index * stream.pass_words
 
     def take(self, words: int) -> Shared:
-        slot = self.next + words * self.stream.lane
+        slot = self.next + words * self.stream.gpu.thread
         self.next += words * self.stream.lanes
         return slot

@@ -80,9 +80,19 @@ def run(
         for ref, result in zip(refs[1], call(refs[0]), strict=True):
             ref[...] = result
 
+    inputs, updated = _fence(inputs), _fence(updated)
     placeholders = [jnp.zeros(output.shape, output.dtype) for output in outputs]
     updated, results = pl.run_state(call_in_place)((updated, placeholders))
-    return [*updated, *results]
+    return _fence([*updated, *results])
+
+
+def _fence(arrays: list[jax.Array]) -> list[jax.Array]:
+    """Keeps XLA from fusing a kernel with a slice that feeds it, or an update that it feeds.
+
+    In JAX 0.11.2, such a fusion forgets which results share an operand's memory, and leaves them
+    undefined. XLA looks through a barrier on a tuple, so each array has its own.
+    """
+    return [lax.optimization_barrier(array) for array in arrays]
 
 
 class Hardware(Machine):
