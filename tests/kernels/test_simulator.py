@@ -174,8 +174,8 @@ def test_a_copy_may_be_read_only_after_its_group_was_waited_for():
     assert_fault(copy_twice(commit=False, pending=0), "before waiting for the copy")
 
 
-def test_another_warp_s_copy_reads_as_nan():
-    assert np.isnan(simulate(copy_twice(reader=lambda thread: thread ^ 32)).view("f")).all()
+def test_reading_another_warp_s_copy_is_a_race():
+    assert_fault(copy_twice(reader=lambda thread: thread ^ 32), "races to read")
 
 
 def swap(*, announce=True, expects=1, words=THREADS, phase=0, rounds=1):

@@ -31,11 +31,11 @@ class Races:
         """Whether each word was last written by a warp that the thread hasn't waited for."""
         return self._written_at[words] > self._clocks[threads[:, None] // WARP, self._writer[words]]
 
-    def read(self, threads: np.ndarray, words: np.ndarray, where: np.ndarray) -> None:
+    def read(self, threads: np.ndarray, words: np.ndarray) -> None:
         """Notes reads of the threads' own blocks' words."""
         warps = threads[:, None] // WARP
         epochs = self._clocks[warps, warps % self._cluster_warps]
-        self._read_at[words, warps % self._block_warps] = epochs * where
+        self._read_at[words, warps % self._block_warps] = epochs
 
     def write(self, threads: np.ndarray, words: np.ndarray) -> None:
         """Notes writes, and raises if they race."""

@@ -30,11 +30,9 @@ class SharedState:
     def read(self, threads: np.ndarray, words: np.ndarray) -> np.ndarray:
         self._check_arrived(threads, words, "reads")
         unseen = self.races.unseen(threads, words)
-        # Spare threads may read another's copies, as long as they discard what they get.
-        wrong = unseen & (self._queue[words] < self._first_thread_queue)
-        self._forbid(wrong, threads, words, "races to read {}, which another warp writes")
-        self.races.read(threads, words, ~unseen)
-        return np.where(unseen, UNDEFINED, self._values[words])
+        self._forbid(unseen, threads, words, "races to read {}, which another warp writes")
+        self.races.read(threads, words)
+        return self._values[words]
 
     def write(self, threads: np.ndarray, words: np.ndarray, values: np.ndarray) -> None:
         self._check_arrived(threads, words, "writes")
