@@ -1,4 +1,4 @@
-"""A recurrent layer on persistent kernels, for any elementwise gate function."""
+"""A recurrent layer on fused kernels, for any elementwise gate function."""
 
 from pallas_kernels.recurrence.expression import NotElementwiseError
 from pallas_kernels.recurrence.gates import Gates, Operands

@@ -1,4 +1,4 @@
-"""The backward kernel: the forward kernel's steps, last to first, in one launch.
+"""The backward kernel: the forward kernel's steps, last to first.
 
 A thread keeps its units' state cotangent in registers, and sums the gradients of their biases and
 unit parameters. Threads meet only in the recurrent product. One idle step at the end takes in the
@@ -14,13 +14,12 @@ import jax.numpy as jnp
 from pallas_kernels.recurrence.arrays import Controls, Saved
 from pallas_kernels.recurrence.forward import saved_state
 from pallas_kernels.recurrence.gates import Gates, Operands
-from pallas_kernels.recurrence.mailboxes import GridScratch, grid_scratch
 from pallas_kernels.recurrence.pairs import Pair, add, by_plane, by_unit, drop_out, select
 from pallas_kernels.recurrence.plan import Plan
+from pallas_kernels.recurrence.schedules import launch_sweep
 from pallas_kernels.recurrence.seats import RESET_AFTER
-from pallas_kernels.recurrence.sweep import Step, Sweep
-from pallas_kernels.recurrence.weights import arrange_weights
-from pallas_kernels.simt import Machine, Value, launch
+from pallas_kernels.recurrence.sweep import Arrays, Begin, Step
+from pallas_kernels.simt import Machine, Value
 
 
 class Cotangents(NamedTuple):
@@ -29,7 +28,7 @@ class Cotangents(NamedTuple):
     Attributes:
         from_input, from_hidden: Each step's, as `[B, T, ...]`; one array if no gate is separate.
         state: The initial state's.
-        unit_totals: Each row's gradients of each gate's bias and then each unit parameter.
+        unit_totals: Rows that add up to the gradients of each gate's bias and each unit parameter.
     """
 
     from_input: jax.Array
@@ -61,13 +60,12 @@ def sweep_backward(
     totalled = gates.count + gates.unit_params
     resets = controls.reset_state is not None
 
-    def kernel(gpu: Machine, inputs: Any, outputs: Any, updated: Any) -> None:
-        saved, weights, unit_params, controls, d_final, d_ys = inputs
-        d_from_hidden, d_initial, unit_totals, parcels = outputs
-        from_input, counters = updated
+    def kernel(gpu: Machine, begin: Begin, arrays: Arrays) -> None:
+        saved, unit_params, controls, d_ys = arrays.read
+        from_input, d_from_hidden = arrays.rewritten, arrays.written
+        (d_final, totals_so_far), (d_initial, unit_totals) = arrays.initial, arrays.final
         sources = backward_sources(gates, controls, saved._replace(from_input=from_input), d_ys)
-        scratch, descending = GridScratch(parcels, counters), [not flag for flag in reverse]
-        sweep = Sweep(gpu, plan, weights, scratch, sources, controls.flags, descending)
+        sweep = begin(sources, controls.flags, [not flag for flag in reverse])
         seats, zero = sweep.seats, jnp.float32(0)
         params = by_unit([seats[0].load(param, 0) for param in unit_params])
         keep = [seat.load_planes(controls.keep, seat.batch_row) for seat in seats]
@@ -100,30 +98,31 @@ def sweep_backward(
             return Step((d.state, totals), d_product, results)
 
         targets = [from_input] + [d_from_hidden] * bool(gates.separate)
+        nothing = [[zero, zero]] * totalled
         carries = [
-            ([seat.load(part, seat.batch_row) for part in d_final], [[zero, zero]] * totalled)
-            for seat in seats
+            ([seat.load(part, seat.batch_row) for part in d_final], nothing) for seat in seats
         ]
+        so_far = seats[0].load_planes(totals_so_far, seats[0].thread_row)
         first = [[[zero, zero]] * gates.count] * plan.passes
-        carries = sweep.run(steps + 1, carries, first, prepare, advance, targets)
+        carries = sweep.run(carries, first, prepare, advance, targets)
         for seat, (d_state, totals) in zip(seats, carries, strict=True):
-            seat.store_planes(unit_totals, seat.batch_row, totals)
+            so_far = list(map(add, so_far, totals)) if so_far else totals
             for buffer, part in zip(d_initial, d_state, strict=True):
                 seat.store_planes(buffer, seat.batch_row, [part])
+        seats[0].store_planes(unit_totals, seats[0].thread_row, so_far)
 
-    scratch, weights = grid_scratch(plan), arrange_weights(recurrent_kernel, plan)
-    read = saved._replace(from_input=None)
-    (d_from_hidden, d_initial, totals, _), (d_from_input, _) = launch(
-        kernel,
-        plan.grid("recurrence_backward"),
-        inputs=(read, weights, unit_params, controls._replace(reset_state=None), d_final, d_ys),
-        outputs=(
-            jax.ShapeDtypeStruct(saved.from_input.shape, d_ys.dtype) if gates.separate else None,
+    read = saved._replace(from_input=None), unit_params, controls._replace(reset_state=None), d_ys
+    gate_planes = jax.ShapeDtypeStruct(saved.from_input.shape, d_ys.dtype)
+    arrays = Arrays(
+        read=read,
+        rewritten=saved.from_input,
+        written=gate_planes if gates.separate else None,
+        initial=(list(d_final), None),
+        final=(
             [jax.ShapeDtypeStruct(part.shape, jnp.float32) for part in d_final],
-            jax.ShapeDtypeStruct((len(d_ys), totalled * columns), jnp.float32),
-            scratch.parcels,
+            jax.ShapeDtypeStruct((plan.thread_rows, totalled * columns), jnp.float32),
         ),
-        updated=(saved.from_input, scratch.counters),
     )
-    d_from_hidden = d_from_hidden if gates.separate else d_from_input
-    return Cotangents(d_from_input, d_from_hidden, d_initial, totals)
+    arrays = launch_sweep(kernel, plan, recurrent_kernel, steps + 1, arrays)
+    d_from_hidden = arrays.written if gates.separate else arrays.rewritten
+    return Cotangents(arrays.rewritten, d_from_hidden, *arrays.final)

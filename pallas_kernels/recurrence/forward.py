@@ -1,4 +1,4 @@
-"""The forward kernel: the whole loop over time in one launch.
+"""The forward kernel.
 
 A thread keeps its units' state in registers. Threads meet only in the recurrent product.
 """
@@ -11,13 +11,12 @@ import jax.numpy as jnp
 
 from pallas_kernels.recurrence.arrays import Controls, Saved
 from pallas_kernels.recurrence.gates import Gates, Operands
-from pallas_kernels.recurrence.mailboxes import GridScratch, grid_scratch
 from pallas_kernels.recurrence.pairs import Pair, add, by_plane, by_unit, drop_out, select
 from pallas_kernels.recurrence.plan import Plan
+from pallas_kernels.recurrence.schedules import launch_sweep
 from pallas_kernels.recurrence.seats import RESET_AFTER
-from pallas_kernels.recurrence.sweep import Step, Sweep
-from pallas_kernels.recurrence.weights import arrange_weights
-from pallas_kernels.simt import Machine, Value, launch
+from pallas_kernels.recurrence.sweep import Arrays, Begin, Step
+from pallas_kernels.simt import Machine, Value
 
 
 def saved_state(gates: Gates, controls: Controls) -> tuple[int, ...]:
@@ -49,13 +48,10 @@ def sweep_forward(
         shape = batch, steps, columns // gates.count * count
         return jax.ShapeDtypeStruct(shape, dtype) if count else None
 
-    def kernel(gpu: Machine, inputs: Any, outputs: Any, updated: Any) -> None:
-        projected, weights, bias, unit_params, initial, controls = inputs
-        final, ys, saved, parcels = outputs
-        if save:
-            projected = updated[0]
-        scratch = GridScratch(parcels, updated[1])
-        sweep = Sweep(gpu, plan, weights, scratch, [projected], controls.flags, reverse)
+    def kernel(gpu: Machine, begin: Begin, arrays: Arrays) -> None:
+        (projected, bias, unit_params, controls), (ys, saved) = arrays.read, arrays.written
+        projected = arrays.rewritten if save else projected
+        sweep = begin([projected], controls.flags, reverse)
         seats = sweep.seats
 
         def load_state(parts: Any) -> list[list[Pair]]:
@@ -97,23 +93,23 @@ def sweep_forward(
         if save:
             targets += [projected, saved.hidden, *saved.state]
             targets += [saved.from_hidden] * bool(gates.separate)
-        states = load_state(initial)
+        states = load_state(arrays.initial)
         first = [[drop_out(state[0], factor)] for state, factor in zip(states, keep, strict=True)]
-        states = sweep.run(steps, states, first, prepare, advance, targets)
+        states = sweep.run(states, first, prepare, advance, targets)
         for seat, state in zip(seats, states, strict=True):
-            for buffer, part in zip(final, state, strict=True):
+            for buffer, part in zip(arrays.final, state, strict=True):
                 seat.store_planes(buffer, seat.batch_row, [part])
 
-    scratch, weights = grid_scratch(plan), arrange_weights(recurrent_kernel, plan)
-    final = [jax.ShapeDtypeStruct(part.shape, jnp.float32) for part in state]
     saved = Saved(
         None, planes(len(gates.separate)), planes(1), [planes(1, jnp.float32)] * len(kept)
     )
-    (final, ys, saved, _), (from_input, _) = launch(
-        kernel,
-        plan.grid("recurrence_forward"),
-        inputs=(None if save else projected, weights, bias, unit_params, state, controls),
-        outputs=(final, planes(1), saved if save else None, scratch.parcels),
-        updated=(projected if save else None, scratch.counters),
+    arrays = Arrays(
+        read=(None if save else projected, bias, unit_params, controls),
+        rewritten=projected if save else None,
+        written=(planes(1), saved if save else None),
+        initial=list(state),
+        final=[jax.ShapeDtypeStruct(part.shape, jnp.float32) for part in state],
     )
-    return final, ys, saved._replace(from_input=from_input) if save else None
+    arrays = launch_sweep(kernel, plan, recurrent_kernel, steps, arrays)
+    ys, saved = arrays.written
+    return arrays.final, ys, saved._replace(from_input=arrays.rewritten) if save else None

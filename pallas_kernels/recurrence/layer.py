@@ -5,8 +5,6 @@ so each is one XLA product over all the steps and directions.
 """
 
 import dataclasses
-import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,9 +16,9 @@ from pallas_kernels.recurrence.arrays import Controls, Saved
 from pallas_kernels.recurrence.backward import Cotangents, sweep_backward
 from pallas_kernels.recurrence.forward import sweep_forward
 from pallas_kernels.recurrence.gates import Gates
-from pallas_kernels.recurrence.plan import Work
-from pallas_kernels.recurrence.planner import PROCESSORS, choose_plan, fits
-from pallas_kernels.recurrence.seats import REAL, RESET_AFTER, pair_width
+from pallas_kernels.recurrence.plan import Work, aligned_size, plane_width
+from pallas_kernels.recurrence.planner import PROCESSORS, choose_plan
+from pallas_kernels.recurrence.seats import REAL, RESET_AFTER
 
 MAX_HIDDEN = 1024
 
@@ -78,8 +76,6 @@ class Layer:
             return f"the kernel takes float32, bfloat16 and float16, not {self.dtype}"
         if gates.hidden > MAX_HIDDEN:
             return f"hidden size {gates.hidden} is over the kernel's limit of {MAX_HIDDEN}"
-        if not all(fits(self._work(1, backward, flags=True)) for backward in (False, True)):
-            return f"{gates.count} gates of {gates.hidden} units in {self.dtype} don't fit on chip"
         return None
 
     def forward(
@@ -104,7 +100,7 @@ class Layer:
             self.gates,
             choose_plan(self._work(len(xs), False, flags=controls.flags is not None)),
             self.reverse,
-            jnp.einsum("btd,dg->btg", xs.astype(self.dtype), input_kernel),
+            jnp.einsum("btd,dg->btg", _align(xs.astype(self.dtype), 2), input_kernel),
             recurrent_kernel,
             bias,
             unit_params,
@@ -140,6 +136,7 @@ class Layer:
         )
         wide = self.dtype if xs.dtype == self.dtype else jnp.float32
         d_xs = jnp.einsum("btg,dg->btd", d.from_input, input_kernel, preferred_element_type=wide)
+        d_xs = d_xs[..., : xs.shape[-1]]
         real_xs = xs if mask is None else jnp.where(mask[..., None], xs, 0)
         d_states = [
             d_state if first is None else _where(first, [0] * len(d_state), d_state)
@@ -151,14 +148,8 @@ class Layer:
         """Each is cut out of the kernels' layout before its last sum, so that XLA fuses the two."""
         count, hidden, directions = self.gates.count, self.gates.hidden, len(self.reverse)
         pieces = _pieces(xs.shape[0] * xs.shape[1], directions * count * hidden**2)
-
-        def in_pieces(array: jax.Array, *groups: int) -> jax.Array:
-            return array.reshape(pieces, -1, *groups, array.shape[-1] // math.prod(groups))
-
-        product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
-        d_input = product("psd,psg->pdg", in_pieces(xs), in_pieces(d.from_input))
-        steps = in_pieces(hs, directions), in_pieces(d.from_hidden, directions)
-        d_recurrent = self._trim(product("psrh,psrg->prhg", *steps)[:, :, :hidden])
+        d_input = _outer_sums(_align(xs, 2), d.from_input, pieces, 1)[:, 0, : xs.shape[-1]]
+        d_recurrent = self._trim(_outer_sums(hs, d.from_hidden, pieces, directions)[:, :, :hidden])
         cuts = [(count + unit) * hidden for unit in range(self.gates.unit_params)]
         gradients = []
         for index, (d_input_kernel, totals) in enumerate(self._split([d_input, d.unit_totals])):
@@ -206,7 +197,7 @@ class Layer:
         recurrent = jnp.stack([each.recurrent_kernel.astype(self.dtype) for each in weights])
         vectors = self._join([jax.tree.map(as_row, each[2:]) for each in weights])
         recurrent = recurrent.reshape(*recurrent.shape[:2], self.gates.count, -1)
-        return Weights(input_kernel, recurrent, *vectors)
+        return Weights(_align(input_kernel, 0), recurrent, *vectors)
 
     # Between `[..., planes·H]` for each direction and the kernels' `[..., directions·planes·width]`
 
@@ -218,10 +209,14 @@ class Layer:
         return [list(direction) for direction in zip(*parts, strict=True)]
 
     def _pad(self, array: jax.Array) -> jax.Array:
-        return _resize_planes(array, self.gates.hidden, pair_width(self.gates.hidden))
+        return _resize_planes(array, self.gates.hidden, self._width)
 
     def _trim(self, array: jax.Array) -> jax.Array:
-        return _resize_planes(array, pair_width(self.gates.hidden), self.gates.hidden)
+        return _resize_planes(array, self._width, self.gates.hidden)
+
+    @property
+    def _width(self) -> int:
+        return plane_width(self.gates.hidden, self.dtype)
 
 
 def _pieces(terms: int, weights: int) -> int:
@@ -232,6 +227,24 @@ def _pieces(terms: int, weights: int) -> int:
     """
     wanted = min(PROCESSORS, 2 * PROCESSORS * 128 * 64 // weights, terms // 64)
     return max((n for n in range(2, wanted + 1) if terms % n == 0), default=1)
+
+
+def _outer_sums(left: jax.Array, right: jax.Array, pieces: int, groups: int) -> jax.Array:
+    """Sums the steps' outer products within each group of columns, to `[pieces, groups, ·, ·]`."""
+    if groups == 1:
+        subscripts, rows = "psa,psb->pab", (pieces, -1)
+    else:  # the pieces take turns, to form one axis with the groups, or XLA would transpose both
+        subscripts, rows = "spa,spb->pab", (-1, pieces * groups)
+    operands = (array.reshape(*rows, array.shape[-1] // groups) for array in (left, right))
+    sums = jnp.einsum(subscripts, *operands, preferred_element_type=jnp.float32)
+    return sums.reshape(pieces, groups, *sums.shape[1:])
+
+
+def _align(array: jax.Array, axis: int) -> jax.Array:
+    size = array.shape[axis]
+    padding = [(0, 0)] * array.ndim
+    padding[axis] = 0, aligned_size(size, array.dtype) - size
+    return jnp.pad(array, padding)
 
 
 def _resize_planes(array: jax.Array, old: int, new: int) -> jax.Array:

@@ -1,11 +1,13 @@
-"""The loop over time that the forward and backward kernels share."""
+"""The whole loop over time in one launch, with the weights on chip."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 
-from pallas_kernels.recurrence.mailboxes import GridScratch, join_grid, open_mailboxes
+from pallas_kernels.recurrence.mailboxes import GridScratch, grid_scratch, join_grid, open_mailboxes
 from pallas_kernels.recurrence.pairs import Pair
 from pallas_kernels.recurrence.plan import Plan
 from pallas_kernels.recurrence.product import TensorCoreProduct
@@ -16,32 +18,49 @@ from pallas_kernels.recurrence.seats import (
     warp_is_seated,
 )
 from pallas_kernels.recurrence.stream import Stream
+from pallas_kernels.recurrence.sweep import Advance, Arrays, Kernel, Prepare
 from pallas_kernels.recurrence.thread_product import ThreadProduct
-from pallas_kernels.simt import Buffer, Machine, SharedMemory, Value
+from pallas_kernels.recurrence.weights import arrange_weights
+from pallas_kernels.simt import Buffer, Machine, SharedMemory, Value, launch
 
 
-class Step(NamedTuple):
-    """What a seat's step leaves: its carry, the next product's operands, each target's planes."""
+def launch_once(
+    kernel: Kernel, plan: Plan, recurrent_kernel: jax.Array, steps: int, arrays: Arrays
+) -> Arrays:
+    """`launch_sweep` for the schedules that keep the weights on chip."""
 
-    carry: Any
-    operands: Sequence[Pair]
-    results: list[list[Pair]]
+    def body(gpu: Machine, inputs: Any, outputs: Any, updated: Any) -> None:
+        (read, initial, weights), (written, final, parcels) = inputs, outputs
+        rewritten, counters = updated
+        begin = functools.partial(Loop, gpu, plan, steps, weights, GridScratch(parcels, counters))
+        kernel(gpu, begin, Arrays(read, rewritten, written, initial, final))
+
+    scratch = grid_scratch(plan)
+    (written, final, _), (rewritten, _) = launch(
+        body,
+        plan.grid,
+        inputs=(arrays.read, arrays.initial, arrange_weights(recurrent_kernel, plan)),
+        outputs=(arrays.written, arrays.final, scratch.parcels),
+        updated=(arrays.rewritten, scratch.counters),
+    )
+    return arrays._replace(rewritten=rewritten, written=written, final=final)
 
 
-class Sweep:
-    """One thread's seats, with its stream of inputs and its part in the product."""
+class Loop:
+    """A `Sweep` over every step, with a stream of inputs and a part in the product."""
 
     def __init__(
         self,
         gpu: Machine,
         plan: Plan,
+        steps: int,
         weights: Buffer,
         scratch: GridScratch,
         sources: Sequence[Buffer],
         flags: Buffer | None,
         descending: Sequence[bool],
     ) -> None:
-        self.gpu, self.plan, memory = gpu, plan, SharedMemory()
+        self.gpu, self.plan, self.steps, memory = gpu, plan, steps, SharedMemory()
         block = join_grid(gpu, memory, scratch.counters) if plan.schedule == "grid" else gpu.block
         position = find_position(plan, block)
         self.seats = find_seats(gpu, plan, position)
@@ -57,29 +76,19 @@ class Sweep:
 
     def run(
         self,
-        steps: int,
         carries: list[Any],
         first_operands: Sequence[Sequence[Pair]],
-        prepare: Callable[[Value, Value, list[list[Pair]]], Any],
-        advance: Callable[[int, Any, Any, list[Pair]], Step],
+        prepare: Prepare,
+        advance: Advance,
         targets: Sequence[Buffer],
     ) -> list[Any]:
-        """Takes every seat through `steps` steps, and returns their carries.
+        """Only `advance` is on the path from one product to the next.
 
-        Only `advance` is on the path from one product to the next. A step's results are stored,
-        and the next step's inputs prepared, while the product between them is under way.
-
-        Args:
-            steps: How many products to take.
-            carries: What each seat starts with.
-            first_operands: What each seat gives to the first product.
-            prepare: Does what it can with a step's index, flags and inputs.
-            advance: Finishes a step, from a seat's index, its carry, what was prepared, and the
-                product.
-            targets: The `[B, T, ...]` arrays that results go to.
+        A step's results are stored, and the next step's inputs prepared, while the product between
+        them is under way.
         """
         gpu, seats, product, stream = self.gpu, self.seats, self.product, self.stream
-        seated = warp_is_seated(gpu, self.plan)
+        steps, seated = self.steps, warp_is_seated(gpu, self.plan)
 
         def send(step: Value, operands: Sequence[Sequence[Pair]]) -> list[Any]:
             return [product.send(step, *each) for each in zip(seats, operands, strict=True)]

@@ -14,11 +14,22 @@ import numpy as np
 from pallas_kernels.simt import WARP, Grid
 
 TILE = 16
-Schedule = Literal["thread", "block", "cluster", "grid"]
+_ALIGN_FROM = 128
+Schedule = Literal["thread", "block", "cluster", "grid", "step"]
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def aligned_size(size: int, dtype: np.dtype) -> int:
+    """The length to pad a matrix's rows to. Long ones multiply far faster in whole 16 bytes."""
+    return size if size < _ALIGN_FROM else size + -size % (16 // dtype.itemsize)
+
+
+def plane_width(hidden: int, dtype: np.dtype) -> int:
+    """The columns that a gate or a part of the state takes in the kernels' arrays."""
+    return aligned_size(hidden + hidden % 2, dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +52,10 @@ class Work:
     def pair_words(self) -> int:
         return self.dtype.itemsize // 2
 
+    @property
+    def width(self) -> int:
+        return plane_width(self.hidden, self.dtype)
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -48,7 +63,7 @@ class Plan:
 
     Attributes:
         schedule: How a team shares h: not at all (a thread has a whole row), in one block's shared
-            memory, across a cluster's, or through L2.
+            memory, across a cluster's, through L2, or by ending the launch at each step.
         blocks: Blocks in a team.
         rows: Rows of the batch that a team owns.
         warps: Warps in a block.
@@ -73,6 +88,8 @@ class Plan:
     def __post_init__(self) -> None:
         if self.schedule == "thread":
             sound = self.work.hidden <= 2 and self.blocks == 1
+        elif self.schedule == "step":
+            sound = self.tiles * self.tile_threads <= self.threads
         else:
             sound = (
                 (self.schedule == "block") == (self.blocks == 1)
@@ -90,7 +107,7 @@ class Plan:
 
     @property
     def uses_tensor_cores(self) -> bool:
-        return self.schedule != "thread"
+        return self.schedule not in ("thread", "step")
 
     @property
     def teams(self) -> int:
@@ -115,6 +132,12 @@ class Plan:
     @property
     def pass_rows(self) -> int:
         return ceil_div(self.rows, self.passes)
+
+    @property
+    def thread_rows(self) -> int:
+        """How many rows the batch leaves when each thread adds up those of its passes."""
+        teams, rest = divmod(self.work.batch, self.rows)
+        return teams * self.pass_rows + min(rest, self.pass_rows)
 
     @property
     def seats(self) -> int:
@@ -194,6 +217,9 @@ class Plan:
             words += 4 * self.shared_fragments * self.multiplying_threads
         return words + 8 * WARP  # barriers, and rounding up to lines
 
-    def grid(self, name: str) -> Grid:
+    @property
+    def grid(self) -> Grid:
+        name = "recurrence_backward" if self.work.backward else "recurrence_forward"
+        shared_words = 0 if self.schedule == "step" else self.shared_words
         cluster = self.blocks if self.schedule == "cluster" else 1
-        return Grid(name, self.teams * self.blocks, self.threads, self.shared_words, cluster)
+        return Grid(name, self.teams * self.blocks, self.threads, shared_words, cluster)

@@ -1,4 +1,4 @@
-"""Chooses a plan: of those that fit on chip, the fastest by a model of one step's time."""
+"""Chooses a plan: the fastest by a model of one step's time."""
 
 import dataclasses
 import functools
@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 
 from pallas_kernels.recurrence.plan import TILE, Plan, Schedule, Work, ceil_div
-from pallas_kernels.simt import SHARED_WORDS, WARP
+from pallas_kernels.simt import SHARED_WORDS, WARP, WARPGROUP
 
 PROCESSORS = 132
 _REGISTERS = 255  # of one thread
@@ -22,16 +22,13 @@ def choose_plan(work: Work) -> Plan:
     return min(candidates(work), key=step_nanoseconds)
 
 
-def fits(work: Work) -> bool:
-    return any(candidates(work))
-
-
 def candidates(work: Work) -> Iterator[Plan]:
     """Every plan whose weights and buffers fit in a block's registers and shared memory."""
     if work.hidden <= 2:
         rows = min(WARP, ceil_div(work.batch * work.directions, PROCESSORS))
         yield Plan(work, "thread", rows=rows, stages=8)
         return
+    yield Plan(work, "step", ceil_div(work.hidden, 2 * WARPGROUP), rows=_MOST_PASSES)
     row_counts = [n for n, fewer in zip(_ROWS, (0, *_ROWS), strict=False) if fewer < work.batch]
     for team, rows, (warps, idle) in itertools.product(_teams(work), row_counts, _WARPS):
         for splits in range(1, warps - idle + 1):
@@ -75,6 +72,8 @@ def _teams_at_once(plan: Plan) -> int:
 
 def step_nanoseconds(plan: Plan) -> float:
     """The time of one step of the whole batch, fitted to measurements of 400 plans on an H200."""
+    if plan.schedule == "step":
+        return _launches_nanoseconds(plan.work)
     work, seated, multiplying = plan.work, ceil_div(plan.seats, WARP), plan.groups * plan.splits
     sums = plan.warp_outer_tiles * ceil_div(plan.rows, 8)
     parts = plan.splits * (plan.blocks if work.backward else work.gates)
@@ -84,7 +83,7 @@ def step_nanoseconds(plan: Plan) -> float:
     product = sums * plan.warp_inner_steps * (1.85 + 0.22 * ceil_div(multiplying, 4))
     operand_loads = ceil_div(sums, 4) * ceil_div(plan.rows, 8) * plan.warp_inner_steps
     product += multiplying * (1.4 * plan.shared_fragments + 0.7 * operand_loads + sums)
-    product += 0 if plan.idle_warps else 20
+    product += (0 if plan.idle_warps else 20) + (35 if plan.rows > 4 and plan.rows % 8 else 0)
     words = plan.partial_words if work.backward else plan.operand_words
     sends = sums if work.backward else plan.blocks * plan.passes
     exchange = {
@@ -98,3 +97,10 @@ def step_nanoseconds(plan: Plan) -> float:
     together = max(1, min(_PROCESSOR_REGISTERS // registers, SHARED_WORDS // plan.shared_words))
     overlapped = 1 + (turns - 1) * (0.4 if plan.schedule == "block" else 0.8)
     return (gates + product + exchange + crowding) * max(ceil_div(turns, together), overlapped)
+
+
+def _launches_nanoseconds(work: Work) -> float:
+    """The step schedule's time: XLA's product, and a kernel that memory's bandwidth bounds."""
+    units = work.batch * work.directions * work.hidden
+    product = work.pair_words * (3500 + 3e-6 * units * work.hidden * work.gates)
+    return product + (6000 if work.backward else 3000) + 1e-3 * units * (6 + work.streamed_words)

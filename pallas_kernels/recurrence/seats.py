@@ -1,7 +1,7 @@
 """Which units and rows a thread owns, and where those lie in global memory.
 
 Every array is `[B, directions * planes * width]` or `[B, T, directions * planes * width]`. A plane
-is a gate or a part of the state, and `width` is the hidden size rounded up to whole pairs.
+is a gate or a part of the state, and `width` is the hidden size rounded up by `plane_width`.
 """
 
 import dataclasses
@@ -15,10 +15,6 @@ from pallas_kernels.recurrence.plan import TILE, Plan, ceil_div
 from pallas_kernels.simt import WARP, Buffer, Global, Machine, Value, split_index
 
 REAL, RESET_AFTER = 1, 2  # the bits of a step's flags
-
-
-def pair_width(hidden: int) -> int:
-    return hidden + hidden % 2
 
 
 class Position(NamedTuple):
@@ -37,7 +33,8 @@ class Seat:
         tile, row, pair: Where the seat is in its block.
         present: Whether the block has this seat, given that the warp has any. If so it must take
             part in the exchange, if only with zeros.
-        valid: Whether the batch has this row, and the cell these units.
+        valid: Whether the batch has this row, and the arrays these units.
+        thread_row: Which of the plan's `thread_rows` the seat's thread has.
     """
 
     gpu: Machine
@@ -50,19 +47,25 @@ class Seat:
     valid: Value
     unit: Value
     batch_row: Value
+    thread_row: Value
 
     def address(self, buffer: Buffer, row: Value | int, plane: int = 0) -> Global:
         column = self.direction * (buffer.shape[-1] // self.plan.work.directions) + self.unit
-        return buffer.at(row, column) + plane * pair_width(self.plan.work.hidden)
+        return buffer.at(row, column) + plane * self.plan.work.width
 
-    def load(self, buffer: Buffer, row: Value | int, plane: int = 0) -> Pair:
-        words = self.gpu.load(self.address(buffer, row, plane), pair_words(buffer), self.valid)
-        return self.gpu.unpack(words, buffer.dtype)
+    def load(self, buffer: Buffer, row: Value | int) -> Pair:
+        [pair] = self.load_planes(buffer, row)
+        return pair
 
-    def load_planes(self, buffer: Buffer | None, row: Value | int) -> list[Pair]:
+    def load_planes(
+        self, buffer: Buffer | None, row: Value | int, where: Value | bool = True
+    ) -> list[Pair]:
         if buffer is None:
             return []
-        return [self.load(buffer, row, plane) for plane in range(count_planes(self.plan, buffer))]
+        gpu, planes = self.gpu, range(count_planes(self.plan, buffer))
+        addresses = [self.address(buffer, row, plane) for plane in planes]
+        words = [gpu.load(each, pair_words(buffer), self.valid & where) for each in addresses]
+        return [gpu.unpack(each, buffer.dtype) for each in words]
 
     def store_planes(
         self, buffer: Buffer, row: Value, planes: Sequence[Pair], where: Value | bool = True
@@ -73,14 +76,17 @@ class Seat:
 
     def real_units(self, flags: Value) -> list[Value]:
         """Whether each unit of the pair takes a step with these flags. Padding never does."""
-        real, hidden = self.valid & (flags & REAL != 0), self.plan.work.hidden
-        if hidden == 1:
+        real, work = self.valid & (flags & REAL != 0), self.plan.work
+        if work.hidden == 1:
             return [real, jnp.asarray(False)]
-        return [real, real & (self.unit + 1 < hidden) if hidden % 2 else real]
+        last = work.width - 2
+        return [
+            real if last + i < work.hidden else real & (self.unit + i < work.hidden) for i in (0, 1)
+        ]
 
 
 def count_planes(plan: Plan, buffer: Buffer) -> int:
-    return buffer.shape[-1] // (plan.work.directions * pair_width(plan.work.hidden))
+    return buffer.shape[-1] // (plan.work.directions * plan.work.width)
 
 
 def pair_words(buffer: Buffer) -> int:
@@ -97,16 +103,23 @@ def find_seats(gpu: Machine, plan: Plan, position: Position) -> list[Seat]:
     line, pair = split_index(gpu.thread, plan.tile_threads)
     tile, first_row = split_index(line, plan.pass_rows)
     unit = (position.member * plan.tiles + tile) * TILE + 2 * pair
-    team_row = split_index(position.team, plan.work.directions)[0] * plan.rows
+    team = split_index(position.team, plan.work.directions)[0]
+    team_row, thread_row = team * plan.rows, team * plan.pass_rows + first_row
     whole_warps = plan.uses_tensor_cores and plan.seats % WARP == 0 == plan.rows % plan.passes
 
     def seat(row: Value) -> Seat:
         present = (tile < plan.tiles) & (row < plan.rows)
-        valid = present & (team_row + row < plan.work.batch) & (unit < plan.work.hidden)
+        valid = present & (team_row + row < plan.work.batch) & (unit < plan.work.width)
         place = tile, row, pair, whole_warps or present, valid, unit, team_row + row
-        return Seat(gpu, plan, position.direction, *place)
+        return Seat(gpu, plan, position.direction, *place, thread_row)
 
     return [seat(first_row + index * plan.pass_rows) for index in range(plan.passes)]
+
+
+def time_order(seat: Seat, descending: Sequence[bool], steps: int) -> tuple[Value, Value]:
+    """The time at which a seat starts, and its stride, given which directions descend."""
+    down = jnp.where(seat.direction == 0, descending[0], descending[-1])
+    return jnp.where(down, steps - 1, 0), jnp.where(down, -1, 1)
 
 
 def warp_is_seated(gpu: Machine, plan: Plan) -> Value | bool:

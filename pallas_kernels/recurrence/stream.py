@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.recurrence.pairs import Pair
 from pallas_kernels.recurrence.plan import Plan
-from pallas_kernels.recurrence.seats import REAL, Seat, count_planes, pair_words
+from pallas_kernels.recurrence.seats import REAL, Seat, count_planes, pair_words, time_order
 from pallas_kernels.simt import Buffer, Machine, Shared, SharedMemory, Value
 
 
@@ -30,8 +30,7 @@ class Stream:
         self.gpu, self.plan, self.seats, self.flags = gpu, plan, seats, flags
         self.steps = sources[0].shape[1]
         self.sources = [(source, count_planes(plan, source)) for source in sources]
-        down = jnp.where(seats[0].direction == 0, descending[0], descending[-1])
-        self.first, self.stride = jnp.where(down, self.steps - 1, 0), jnp.where(down, -1, 1)
+        self.first, self.stride = time_order(seats[0], descending, self.steps)
 
         self.lanes = plan.seats + plan.seats % 2
         self.pass_words = plan.work.streamed_words * self.lanes

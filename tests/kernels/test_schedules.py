@@ -36,6 +36,8 @@ FORCED = {
     "cluster-16-bit": (jrnn.GRUCell(50), 5, "bfloat16", ("cluster", 2, 4, 4, 0, 2, 8)),
     "grid": (jrnn.Bidirectional(MinimalCell(41)), 5, "float32", ("grid", 3, 2, 4, 0, 1, 8)),
     "grid-16-bit": (jrnn.LSTMCell(49), 11, "bfloat16", ("grid", 2, 10, 8, 4, 2)),
+    "step": (jrnn.Bidirectional(TraceCell(35)), 7, "float32", ("step", 2, 3)),
+    "step-16-bit": (jrnn.GRUCell(131), 5, "bfloat16", ("step", 1, 2)),
 }
 
 
@@ -98,14 +100,25 @@ def work(batch, hidden, dtype, backward, gates=4):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_there_is_a_plan_for_every_size(dtype):
+def test_at_a_small_batch_the_weights_stay_on_chip_at_every_size(dtype):
     sizes = itertools.product([1, 3, *range(16, 1025, 16)], (False, True))
-    assert all(planner.fits(work(1, hidden, dtype, backward)) for hidden, backward in sizes)
+    plans = [planner.choose_plan(work(1, hidden, dtype, backward)) for hidden, backward in sizes]
+    assert "step" not in {plan.schedule for plan in plans}
 
 
 def test_the_planner_uses_every_schedule():
-    plans = [planner.choose_plan(work(32, h, jnp.bfloat16, False)) for h in (1, 64, 256, 1024)]
-    assert [plan.schedule for plan in plans] == ["thread", "block", "cluster", "grid"]
+    sizes = (32, 1), (32, 64), (32, 256), (32, 1024), (1024, 1024)
+    plans = [planner.choose_plan(work(*size, jnp.bfloat16, False)) for size in sizes]
+    assert [plan.schedule for plan in plans] == ["thread", "block", "cluster", "grid", "step"]
+
+
+def test_weights_that_fit_on_no_chip_take_the_step_schedule():
+    assert planner.choose_plan(work(1, 1024, jnp.float32, False, gates=16)).schedule == "step"
+
+
+def test_long_rows_that_are_padded_for_alignment_equal_scan(kernels):
+    layer = jrnn.Bidirectional(jrnn.GRUCell(129))
+    check(layer, *random_problem(layer, 3, 4, 130, "float32"))
 
 
 def test_an_impossible_plan_is_refused():
@@ -113,17 +126,10 @@ def test_an_impossible_plan_is_refused():
         Plan(work(8, 64, jnp.float32, False), "block", rows=5)
 
 
-class WideCell(MinimalCell):
-    num_gates = 16
-
-
-@pytest.mark.parametrize(
-    ("cell", "reason"),
-    [(jrnn.LSTMCell(1025), "limit of 1024"), (WideCell(1024), "don't fit on chip")],
-)
-def test_a_cell_that_is_too_large_is_refused_with_the_reason(kernels, cell, reason):
+def test_a_cell_that_is_too_large_is_refused_with_the_reason(kernels):
+    cell = jrnn.LSTMCell(1025)
     params = jax.eval_shape(lambda: cell.init(jax.random.key(0), 2))
-    with pytest.raises(jrnn.UnsupportedError, match=reason):
+    with pytest.raises(jrnn.UnsupportedError, match="limit of 1024"):
         jrnn.explain(jrnn.run, cell, params, np.ones((1, 1, 2), "f4"), implementation="pallas")
 
 
@@ -168,10 +174,18 @@ def test_long_sequences_equal_scan(batch, hidden):
     check(layer, *random_problem(layer, batch, 12_000 // batch, 8, "bfloat16"))
 
 
-def test_on_a_real_gpu_the_recurrence_kernel_must_be_asked_for(monkeypatch):
-    monkeypatch.setattr(_dispatch, "_platform_reason", lambda: None)
-    cell = jrnn.GRUCell(4)
-    call = jrnn.run, cell, random_params(cell, 2), normal(1, 3, 2)
-    [decision] = jrnn.explain(*call)
-    assert decision.implementation == "scan"
-    assert "wrong gradients" in decision.reason
+class WideCell(jrnn.GatedCell):
+    num_gates = 10
+
+    def gates(self, unit_params, state, from_input, from_hidden):
+        return sum(jnp.tanh(x + h) for x, h in zip(from_input, from_hidden, strict=True)) / 10
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "cell", [jrnn.LSTMCell(1024, peephole=True), jrnn.GRUCell(901), WideCell(800)]
+)
+def test_large_batches_of_large_cells_equal_scan(cell, dtype):
+    """The planner's own choice of the step schedule, with more steps than are unrolled."""
+    check(cell, *random_problem(cell, 1001, 13, 133, dtype))
