@@ -59,7 +59,6 @@ def run_cell(
         reason=lambda: (
             kernel_obstacle(cell, params)
             or _fused.unsupported_reason(cast(GatedCell, cell), params, xs.shape, call.dtype)
-            or (_fused.held_back_reason() if call.implementation is None else None)
         ),
         expects_kernel=isinstance(cell, GatedCell),
     )

@@ -16,7 +16,6 @@ from jrnn.cells._layer import State, fresh_state
 from jrnn.recurrence import _scan
 from jrnn.recurrence._sweep import Sweep
 from pallas_kernels import recurrence as kernels
-from pallas_kernels import simulating
 
 _TF32_OR_LESS = (None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32")
 
@@ -31,13 +30,6 @@ def unsupported_reason(
     return kernels.size_reason(*shape[:2]) or _cell_reason(
         cell, _unit_names(params), np.dtype(dtype)
     )
-
-
-def held_back_reason() -> str | None:
-    """Why the kernels run on a real GPU only when they are asked for by name."""
-    if simulating():
-        return None
-    return "the fused recurrence gives wrong gradients in some GPU tests, so it is off by default"
 
 
 def run_cells(
