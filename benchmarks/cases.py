@@ -34,15 +34,18 @@ SHAPES = {
 KINDS = list(itertools.product(("LSTM", "GRU"), ("float32", "bfloat16")))
 MAIN = [Layer(shape, *kind) for shape in SHAPES.values() for kind in KINDS]
 
-# Every pair of sizes gets an LSTM in one type and a GRU in the other.
-BETWEEN_HIDDEN, BETWEEN_BATCH = (96, 200, 320, 650, 768), (1, 7, 64, 500)
-BETWEEN = [
-    Layer(Shape(batch, 128, hidden, hidden), *KINDS[kind])
-    for (i, hidden), (j, batch) in itertools.product(
-        *map(enumerate, (BETWEEN_HIDDEN, BETWEEN_BATCH))
-    )
-    for kind in ((0, 3) if (i + j) % 2 == 0 else (1, 2))
-]
+
+def _grid(hiddens: tuple[int, ...], batches: tuple[int, ...], steps: int) -> list[Layer]:
+    """Every pair of sizes gets an LSTM in one type and a GRU in the other."""
+    return [
+        Layer(Shape(batch, steps, hidden, hidden), *KINDS[kind])
+        for (i, hidden), (j, batch) in itertools.product(enumerate(hiddens), enumerate(batches))
+        for kind in ((0, 3) if (i + j) % 2 == 0 else (1, 2))
+    ]
+
+
+BETWEEN = _grid((96, 200, 320, 650, 768), (1, 7, 64, 500), steps=128)
+LARGE = _grid((512, 1024), (256, 1024), steps=32)
 
 VARIANTS = ("lengths", "mask", "resets", "user's cell", "both directions")
 VARIED = [

@@ -45,7 +45,7 @@ def all_jobs():
     def add(who, what, group, function, *arguments):
         jobs[f"{who} {what}"] = Job(partial(function, *arguments), group)
 
-    for layer in cases.MAIN + cases.VARIED + cases.BETWEEN:
+    for layer in cases.MAIN + cases.VARIED + cases.BETWEEN + cases.LARGE:
         main = layer in cases.MAIN
         add("jrnn", layer, layer[:3], recurrence_jobs.jrnn_job, *layer, main)
         for rival in [] if layer.variant else cases.cudnn_rivals(layer):

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from cases import Shape
 from harness import QUICK_COMPILE, Measure, milliseconds, normal, relative_error
+from stopwatch import best_milliseconds
 
 import jrnn
 
@@ -58,6 +59,7 @@ def _options(shape: Shape, variant: str) -> dict[str, np.ndarray]:
     }.get(variant, {})
 
 
+@functools.cache
 def _problem(shape: Shape, cell: str, dtype: str, variant: str) -> tuple[Any, tuple[Any, ...]]:
     """A function of `(params, xs, options)`, and NumPy arguments for `_training` of it."""
     batch, steps, inputs, hidden = shape
@@ -72,11 +74,17 @@ def _problem(shape: Shape, cell: str, dtype: str, variant: str) -> tuple[Any, tu
     return forward, (_draw_params(template, hidden, dtype), xs, d_ys, _options(shape, variant))
 
 
+@functools.cache
+def _compile_training(*case: Any) -> Any:
+    forward, arguments = _problem(*case)
+    return jax.jit(_training(forward)).lower(*arguments).compile()
+
+
 def jrnn_job(shape: Shape, cell: str, dtype: str, variant: str, inference: bool) -> Measure:
     """The fused kernels, checked against scan at full float32 precision."""
     forward, arguments = _problem(shape, cell, dtype, variant)
     inputs = arguments[0], arguments[1], arguments[3]
-    train = jax.jit(_training(forward)).lower(*arguments).compile()
+    train, plain = (_compile_training(shape, cell, dtype, each) for each in (variant, ""))
     infer = jax.jit(forward).lower(*inputs).compile() if inference else None
     wide = jax.tree.map(lambda x: x.astype(np.float32), arguments[:3])
     with jax.default_matmul_precision("highest"):
@@ -95,6 +103,12 @@ def jrnn_job(shape: Shape, cell: str, dtype: str, variant: str, inference: bool)
             error = relative_error(infer(params, xs, options), expected[0])
             facts["error"] = float(np.maximum(facts["error"], error))
             facts["forward_ms"] = milliseconds(lambda: infer(params, xs, options))
+        if variant:
+            cases = (train, arguments), (plain, _problem(shape, cell, dtype, "")[1])
+            calls = [functools.partial(call, *jax.device_put(given)) for call, given in cases]
+            rounds = max(3, int(10 / facts["train_ms"]))
+            varied_ms, plain_ms = best_milliseconds(calls, rounds, queued=20)
+            facts["against_plain"] = varied_ms / plain_ms
         return facts
 
     return measure

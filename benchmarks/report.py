@@ -73,6 +73,7 @@ def summary(results):
         "Training at other sizes, against cuDNN": [
             speedup(results, each) for each in cases.BETWEEN
         ],
+        "Training at large sizes, against cuDNN": [speedup(results, each) for each in cases.LARGE],
         "Training an LSTM, against Flax": [flax_speedup(results, shape) for shape in SHAPE_NAMES],
         "CTC, against PyTorch": [ctc_speedup(results, "torch", n) for n in ctc_problems.SHAPES],
         "CTC, against optax": [ctc_speedup(results, "optax", n) for n in ctc_problems.SHAPES],
@@ -123,22 +124,32 @@ def flax(results):
 
 
 def between(results):
+    return by_size(results, cases.BETWEEN)
+
+
+def large(results):
+    return by_size(results, cases.LARGE)
+
+
+def by_size(results, layers):
     def cell(batch, hidden):
         return "<br>".join(
             f"{layer.cell} {layer.dtype[0]}{layer.dtype[-2:]}".replace("b16", "bf16")
             + f" {times(speedup(results, layer))}"
-            for layer in cases.BETWEEN
+            for layer in layers
             if (layer.shape.batch, layer.shape.hidden) == (batch, hidden)
         )
 
-    rows = [[h, *(cell(batch, h) for batch in cases.BETWEEN_BATCH)] for h in cases.BETWEEN_HIDDEN]
-    return table(["H", *(f"B = {batch}" for batch in cases.BETWEEN_BATCH)], rows)
+    batches = sorted({layer.shape.batch for layer in layers})
+    hiddens = sorted({layer.shape.hidden for layer in layers})
+    rows = [[hidden, *(cell(batch, hidden) for batch in batches)] for hidden in hiddens]
+    return table(["H", *(f"B = {batch}" for batch in batches)], rows)
 
 
 def variants(results):
     def cost(plain, variant):
         layer = plain._replace(variant=variant)
-        return f"{ours(results, layer) / ours(results, plain):.2f}" if layer in cases.VARIED else ""
+        return f"{ours(results, layer, 'against_plain'):.2f}" if layer in cases.VARIED else ""
 
     rows = [
         [f"{SHAPE_NAMES[plain.shape]} {plain.dtype}", *(cost(plain, v) for v in cases.VARIANTS)]
@@ -196,7 +207,8 @@ def speech(results):
     return table(["jrnn, ms a step", "Flax and optax, ms a step", "jrnn's speed"], [row])
 
 
-TABLES = summary, layers, flax, between, variants, first_calls, checkpoints, ctc, decoders, speech
+TABLES = [summary, layers, flax, between, large, variants, first_calls, checkpoints]
+TABLES += [ctc, decoders, speech]
 
 
 def draw_chart(results, path):
