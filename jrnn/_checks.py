@@ -224,6 +224,16 @@ def size(name: str, value: Any) -> int:
     return int(value)
 
 
+def fixed_size(owner: str, axis: str, value: int) -> int:
+    """The size of an axis that `jax.export` may not leave symbolic."""
+    if jax.export.is_symbolic_dim(value):
+        raise ShapeError(
+            f"{owner} needs a fixed {axis}, but got the symbolic size {value}. "
+            f"Pad {axis} to a fixed size, and pass the lengths."
+        )
+    return value
+
+
 def number(name: str, value: Any, *, positive: bool = False) -> float:
     """A finite Python or NumPy number."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):

@@ -94,6 +94,13 @@ def choose(
     return decision.implementation
 
 
+def symbolic_reason(*shapes: tuple[int, ...]) -> str | None:
+    """Why no kernel takes these shapes, if they are symbolic ones from `jax.export`."""
+    if any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape):
+        return "the kernel is built for fixed sizes, and the shape is symbolic"
+    return None
+
+
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Decisions:
     """Tells which implementation each `run` and `ctc_loss` inside a function takes, and why.
 

@@ -20,6 +20,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
+from jrnn._dispatch import symbolic_reason
 from jrnn._transforms._calls import (
     Arrays,
     Backward,
@@ -79,6 +80,8 @@ def _on_reference(call: Call, *operands: jax.Array) -> Arrays:
 def _lower(context: Any, *operands: Any, call: Call, cuda: bool, **_: Any) -> Any:
     # Arrays committed to the CPU of a machine with a GPU get this far: types don't show that.
     has_kernel = (cuda or call.op.simulated) and not isinstance(call, Tangent)
+    # So does a symbolic axis that vmap hid from the choice of implementation.
+    has_kernel &= not symbolic_reason(*(operand.shape for operand in context.avals_in))
     function = (
         call.on_kernel if has_kernel else functools.partial(call.on_reference, call.reference)
     )

@@ -79,13 +79,13 @@ def _align_row(
     # A sum along the path, so that the score can be differentiated.
     score = jnp.take_along_axis(lattice.log_probs, columns[:, None], axis=1).sum()
 
-    frames = jnp.arange(len(logits), dtype=jnp.int32)
-    unset = jnp.full_like(lattice.classes, len(logits))
+    frames = jnp.arange(logits.shape[0], dtype=jnp.int32)
+    unset = jnp.full_like(lattice.classes, logits.shape[0])
     starts, ends = unset.at[columns].min(frames), jnp.zeros_like(unset).at[columns].max(frames + 1)
-    has_span = real_steps(len(labels), label_length) & possible
+    has_span = real_steps(labels.shape[0], label_length) & possible
     return CTCAlignment(
         path=jnp.where(
-            real_steps(len(logits), logit_length) & possible, lattice.classes[columns], -1
+            real_steps(logits.shape[0], logit_length) & possible, lattice.classes[columns], -1
         ),
         scores=jnp.where(possible, score, -jnp.inf),
         starts=jnp.where(has_span, starts[1:], -1),

@@ -57,7 +57,7 @@ def ctc_beam_search(
     """
     width = _checks.integer("beam_width", beam_width, minimum=1)
     frames = check_frames(check_logits(logits), logit_lengths, blank_id)
-    if frames.logits.shape[-2] * width >= 2**31 - 1:
+    if _checks.fixed_size("ctc_beam_search", "T", frames.logits.shape[-2]) * width >= 2**31 - 1:
         raise ValueError(
             f"beam_width times the number of frames must be below 2**31 - 1, but is {width} times "
             f"{frames.logits.shape[-2]}. Pass a smaller beam_width."

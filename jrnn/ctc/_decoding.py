@@ -31,6 +31,6 @@ class CTCDecoding(NamedTuple):
 def pack(emitted: Array, score: Array) -> CTCDecoding:
     """Gathers at the front the labels of `emitted [T]`, which is `NO_LABEL` at other frames."""
     is_label = emitted != NO_LABEL
-    places = jnp.where(is_label, jnp.cumsum(is_label, dtype=jnp.int32) - 1, len(emitted))
+    places = jnp.where(is_label, jnp.cumsum(is_label, dtype=jnp.int32) - 1, emitted.shape[0])
     labels = jnp.full_like(emitted, NO_LABEL).at[places].set(emitted, mode="drop")
     return CTCDecoding(labels, is_label.sum(dtype=jnp.int32), score)

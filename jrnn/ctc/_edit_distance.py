@@ -55,7 +55,8 @@ def _comparable(a: _checks.AnyArray, b: _checks.AnyArray) -> tuple[Array, Array]
 
 @jax.jit
 def _distances(a: Array, b: Array, a_lengths: Array, b_lengths: Array) -> Array:
-    if a.shape[-1] > b.shape[-1]:  # the loop runs over a
+    sizes = a.shape[-1], b.shape[-1]
+    if not any(map(jax.export.is_symbolic_dim, sizes)) and sizes[0] > sizes[1]:  # a is looped over
         a, b, a_lengths, b_lengths = b, a, b_lengths, a_lengths
     return map_rows(_distance, a, b, a_lengths, b_lengths, batch_rank=a.ndim - 1)
 
@@ -72,7 +73,7 @@ def _distance(a: Array, b: Array, a_length: Array, b_length: Array) -> Array:
         best = jnp.concatenate([row[:1] + 1, jnp.minimum(row[1:] + 1, substituted)])
         return jnp.where(real, lax.cummin(best), row), None
 
-    real = real_steps(len(a), a_length)
+    real = real_steps(a.shape[0], a_length)
     # Made from the inputs, so that the carry varies over the same devices as the steps.
-    first = jnp.zeros_like(a.sum() + b.sum() + a_length.astype(int), jnp.int32, len(b) + 1)
+    first = jnp.zeros_like(a.sum() + b.sum() + a_length.astype(int), jnp.int32, b.shape[0] + 1)
     return lax.scan(step, first, (a, real))[0][b_length] + b_length

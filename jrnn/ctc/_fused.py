@@ -5,6 +5,7 @@ import dataclasses
 import jax
 from jax import Array
 
+from jrnn._dispatch import symbolic_reason
 from jrnn._transforms import apply_kernel
 from jrnn.ctc import _scan
 from pallas_kernels import ctc
@@ -13,6 +14,8 @@ from pallas_kernels.ctc import Problem, Residuals
 
 def unsupported_reason(logits: jax.ShapeDtypeStruct, labels: jax.ShapeDtypeStruct) -> str | None:
     """Why the kernels can't take logits `[B, T, V]` and labels `[B, N]`, or None."""
+    if reason := symbolic_reason(logits.shape, labels.shape):
+        return reason
     return ctc.unsupported_reason(logits.shape, labels.shape[-1], logits.dtype)
 
 

@@ -40,6 +40,6 @@ def _decode_row(logits: Array, length: Array, *, blank_id: int) -> CTCDecoding:
     # Of the logits themselves, since normalising can round two classes to a tie.
     path = jnp.argmax(logits, axis=-1).astype(jnp.int32)
     previous = jnp.pad(path, (1, 0), constant_values=blank_id)[:-1]
-    emits = real_steps(len(path), length) & (path != blank_id) & (path != previous)
+    emits = real_steps(path.shape[0], length) & (path != blank_id) & (path != previous)
     score = log_probabilities(logits, length, blank_id).max(axis=-1).sum()
     return pack(jnp.where(emits, path, NO_LABEL), score)

@@ -42,7 +42,7 @@ def ctc_loss(
         zero_infinity: Whether a row that no path can spell has loss 0 rather than +inf. Its
             gradient is zero either way.
         time_major: Whether `logits` is `[T, B, V]`. `labels` stays `[B, N]`.
-        implementation: `"scan"`, `"pallas"`, or None for the fastest that applies.
+        implementation: `"scan"`, `"pallas"` (the kernel), or None for the kernel where it applies.
 
     Returns:
         The losses `[B]`, in float32, or in float64 for float64 logits. A row with a bad traced

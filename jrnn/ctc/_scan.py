@@ -46,7 +46,7 @@ def _row_loss_jvp(
     occupancy = _exactly_summable(_occupancy(lattice, shares, ending))
     by_class = jnp.zeros_like(log_probs).at[:, lattice.classes].add(occupancy)
 
-    counts = (real_steps(len(logits), logit_length) & (value != jnp.inf))[:, None]
+    counts = (real_steps(logits.shape[0], logit_length) & (value != jnp.inf))[:, None]
     gradient = jnp.where(counts, jnp.exp(log_probs) - by_class, 0)
     return value, jnp.sum(gradient * jnp.where(counts, tangents[0], 0).astype(gradient.dtype))
 
@@ -70,7 +70,7 @@ def _sum_paths(lattice: Lattice, label_length: Array) -> tuple[Array, _Pair, _Pa
     value = -either.value[label_length]
     # Rounding can leave a certain row just below zero; lifting it must not stop its derivative.
     value = jnp.where(value == jnp.inf, jnp.inf, value - lax.stop_gradient(jnp.minimum(value, 0)))
-    last = jnp.arange(len(share), dtype=jnp.int32) == label_length
+    last = jnp.arange(share.shape[0], dtype=jnp.int32) == label_length
     return value, shares, (jnp.where(last, 1 - share, 0), jnp.where(last, share, 0))
 
 

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jrnn import _checks
 from jrnn.cells._layer import Params, State
 from jrnn.recurrence._devices import on_each_device
 from jrnn.recurrence._sweep import Sweep
@@ -38,7 +39,7 @@ def run_in_chunks(
     size: int,
 ) -> tuple[State, jax.Array]:
     """`engine(params, xs, mask, sweep)`, recomputed `size` steps at a time for the gradient."""
-    steps = xs.shape[1]
+    steps = _checks.fixed_size("checkpoint_every", "T", xs.shape[1])
     size = min(size, steps)
 
     def loop(params: Params, rows: Any) -> tuple[State, jax.Array]:
@@ -69,7 +70,7 @@ def run_in_chunks(
 
         steps_done = jnp.arange(0, steps, size, dtype=jnp.int32)
         _, outputs = jax.eval_shape(run_chunk, sweep.state, steps_done[0])
-        ys = jnp.zeros_like(xs, outputs.dtype, shape=(len(xs), steps, outputs.shape[-1]))
+        ys = jnp.zeros_like(xs, outputs.dtype, shape=(xs.shape[0], steps, outputs.shape[-1]))
         return lax.scan(body, (sweep.state, ys), steps_done)[0]
 
     return on_each_device(loop, params, (xs, mask, sweep))
@@ -78,7 +79,7 @@ def run_in_chunks(
 def _window(array: jax.Array, start: jax.Array, size: int) -> jax.Array:
     """`array[:, start : start + size]`."""
     axes = lax.GatherDimensionNumbers(tuple(range(array.ndim)), (), (0, 1))
-    shape = (len(array), size, *array.shape[2:])
+    shape = (array.shape[0], size, *array.shape[2:])
     return lax.gather(array, _corner(start), axes, shape, **_IN_BOUNDS)
 
 

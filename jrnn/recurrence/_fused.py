@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jrnn._dispatch import symbolic_reason
 from jrnn._transforms import apply_kernel
 from jrnn.cells._gated import MATMUL_PARAMS, GatedCell, Weights, hidden_of
 from jrnn.cells._layer import State, fresh_state
@@ -27,8 +28,10 @@ def unsupported_reason(
     precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     if dtype == jnp.float32 and precision not in _TF32_OR_LESS:
         return f'the matmul precision is "{precision}", and the kernel multiplies float32 as TF32'
-    return kernels.size_reason(*shape[:2]) or _cell_reason(
-        cell, _unit_names(params), np.dtype(dtype)
+    return (
+        symbolic_reason(shape)
+        or kernels.size_reason(*shape[:2])
+        or _cell_reason(cell, _unit_names(params), np.dtype(dtype))
     )
 
 

@@ -62,7 +62,7 @@ def run(
             gate arithmetic are float32, or float64 when this is.
         dropout_key: A PRNG key, which turns on the dropout of `layer`.
         checkpoint_every: Keep one state in this many for the backward pass, and recompute the rest.
-        implementation: `"scan"`, `"pallas"` for the fused kernel, or None for the fastest.
+        implementation: `"scan"`, `"pallas"` (the kernel), or None for the kernel where it applies.
 
     Returns:
         The state after the last real step, and the outputs `[B, T, layer.output_size]`.
