@@ -147,7 +147,7 @@ class Layer:
     def _weight_gradients(self, xs: jax.Array, hs: jax.Array, d: Cotangents) -> list[Weights]:
         """Each is cut out of the kernels' layout before its last sum, so that XLA fuses the two."""
         count, hidden, directions = self.gates.count, self.gates.hidden, len(self.reverse)
-        pieces = _pieces(xs.shape[0] * xs.shape[1], directions * count * hidden**2)
+        pieces = _pieces(xs.shape[0] * xs.shape[1], hidden, directions * count)
         d_input = _outer_sums(_align(xs, 2), d.from_input, pieces, 1)[:, 0, : xs.shape[-1]]
         d_recurrent = self._trim(_outer_sums(hs, d.from_hidden, pieces, directions)[:, :, :hidden])
         cuts = [(count + unit) * hidden for unit in range(self.gates.unit_params)]
@@ -219,13 +219,15 @@ class Layer:
         return plane_width(self.gates.hidden, self.dtype)
 
 
-def _pieces(terms: int, weights: int) -> int:
+def _pieces(terms: int, hidden: int, planes: int) -> int:
     """Into how many equal pieces to cut the sum that gives a weight gradient.
 
     Few weights make too few tiles to fill the GPU. XLA would cut the sum itself, but into a power
-    of two, after padding and so copying both operands.
+    of two, after padding and so copying both operands. A piece is long enough that its sum takes
+    less memory than its terms.
     """
-    wanted = min(PROCESSORS, 2 * PROCESSORS * 128 * 64 // weights, terms // 64)
+    to_fill = 2 * PROCESSORS * 128 * 64 // (planes * hidden**2)
+    wanted = min(PROCESSORS, to_fill, terms // max(64, 2 * hidden))
     return max((n for n in range(2, wanted + 1) if terms % n == 0), default=1)
 
 

@@ -26,8 +26,9 @@ def candidates(work: Work) -> Iterator[Plan]:
     """Every plan whose weights and buffers fit in a block's registers and shared memory."""
     if work.hidden <= 2:
         rows = min(WARP, ceil_div(work.batch * work.directions, PROCESSORS))
-        yield Plan(work, "thread", rows=rows, stages=8)
-        return
+        if (plan := Plan(work, "thread", rows=rows, stages=8)).shared_words <= SHARED_WORDS:
+            yield plan
+            return
     yield Plan(work, "step", ceil_div(work.hidden, 2 * WARPGROUP), rows=_MOST_PASSES)
     row_counts = [n for n, fewer in zip(_ROWS, (0, *_ROWS), strict=False) if fewer < work.batch]
     for team, rows, (warps, idle) in itertools.product(_teams(work), row_counts, _WARPS):
@@ -102,5 +103,6 @@ def step_nanoseconds(plan: Plan) -> float:
 def _launches_nanoseconds(work: Work) -> float:
     """The step schedule's time: XLA's product, and a kernel that memory's bandwidth bounds."""
     units = work.batch * work.directions * work.hidden
-    product = work.pair_words * (3500 + 3e-6 * units * work.hidden * work.gates)
-    return product + (6000 if work.backward else 3000) + 1e-3 * units * (6 + work.streamed_words)
+    fixed = (10_000 if work.pair_words == 2 else 4500) + (3000 if work.backward else 0)
+    product = 3e-6 * units * work.hidden * work.gates * work.pair_words
+    return fixed + product + 1e-3 * units * (6 + work.streamed_words)

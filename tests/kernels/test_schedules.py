@@ -13,6 +13,7 @@ from jrnn import _dispatch
 from pallas_kernels.recurrence import layer as kernel_layer
 from pallas_kernels.recurrence import planner
 from pallas_kernels.recurrence.plan import Plan, Work
+from pallas_kernels.simt import SHARED_WORDS
 from tests.recurrence.helpers import (
     MinimalCell,
     TraceCell,
@@ -86,6 +87,20 @@ def test_each_schedule_equals_scan(kernels, forced):
     check(layer, *make_problem(steps=7, inputs=3))
 
 
+@pytest.mark.parametrize("fields", [("cluster", 2, 2), ("step", 1, 2)], ids=lambda each: each[0])
+def test_recurrent_dropout_crosses_blocks_and_launches(kernels, fields, monkeypatch):
+    monkeypatch.setattr(kernel_layer, "choose_plan", lambda work: Plan(work, *fields))
+    cell = jrnn.GRUCell(20 + fields[1], recurrent_dropout=0.4)
+    arguments, arrays = random_problem(cell, 3, 4, 2, "float32")
+    fused, on_scan = (
+        differentiator(cell, implementation=name, dropout_key=jax.random.key(0))(
+            *arguments, **arrays
+        )
+        for name in ("pallas", "scan")
+    )
+    assert_close(fused, on_scan, tolerance("float32"))
+
+
 @pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need JAX 0.11.2")
 def test_each_schedule_lowers_for_cuda(forced, monkeypatch):
     monkeypatch.setattr(_dispatch, "_platform_reason", lambda: None)
@@ -114,6 +129,17 @@ def test_the_planner_uses_every_schedule():
 
 def test_weights_that_fit_on_no_chip_take_the_step_schedule():
     assert planner.choose_plan(work(1, 1024, jnp.float32, False, gates=16)).schedule == "step"
+
+
+def test_inputs_that_overflow_the_thread_schedule_take_another():
+    crowded = Work(5000, 1, 2, 60, np.dtype("float32"), backward=True, streamed_words=242)
+    assert planner.choose_plan(crowded).grid.shared_words <= SHARED_WORDS
+
+
+def test_64_bit_mode_changes_nothing(kernels):
+    cell = jrnn.GRUCell(6)
+    with jax.enable_x64(True):
+        check(cell, *random_problem(cell, 3, 4, 2, "float32"))
 
 
 def test_long_rows_that_are_padded_for_alignment_equal_scan(kernels):
