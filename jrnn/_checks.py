@@ -224,6 +224,11 @@ def size(name: str, value: Any) -> int:
     return int(value)
 
 
+def is_symbolic(*shapes: Shape) -> bool:
+    """Whether `jax.export` has left any of the sizes open."""
+    return any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape)
+
+
 def fixed_size(owner: str, axis: str, value: int) -> int:
     """The size of an axis that `jax.export` may not leave symbolic."""
     if jax.export.is_symbolic_dim(value):

@@ -96,7 +96,7 @@ def choose(
 
 def symbolic_reason(*shapes: tuple[int, ...]) -> str | None:
     """Why no kernel takes these shapes, if they are symbolic ones from `jax.export`."""
-    if any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape):
+    if _checks.is_symbolic(*shapes):
         return "the kernel is built for fixed sizes, and the shape is symbolic"
     return None
 

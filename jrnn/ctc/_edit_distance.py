@@ -56,7 +56,7 @@ def _comparable(a: _checks.AnyArray, b: _checks.AnyArray) -> tuple[Array, Array]
 @jax.jit
 def _distances(a: Array, b: Array, a_lengths: Array, b_lengths: Array) -> Array:
     sizes = a.shape[-1], b.shape[-1]
-    if not any(map(jax.export.is_symbolic_dim, sizes)) and sizes[0] > sizes[1]:  # a is looped over
+    if not _checks.is_symbolic(sizes) and sizes[0] > sizes[1]:  # the loop runs over a
         a, b, a_lengths, b_lengths = b, a, b_lengths, a_lengths
     return map_rows(_distance, a, b, a_lengths, b_lengths, batch_rank=a.ndim - 1)
 
