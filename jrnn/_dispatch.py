@@ -87,11 +87,16 @@ def choose(
         if decision not in report.decisions:
             report.decisions.append(decision)
     elif passed_over and expects_kernel and (pallas_kernels.simulating() or _on_gpu()):
-        _warn_once(
-            f"{_subject(operation, layer)} falls back to lax.scan, which is much slower: "
-            f'{decision.reason}. Pass implementation="scan" to accept that.'
-        )
+        warn_of_fallback(_subject(operation, layer), decision.reason)
     return decision.implementation
+
+
+def warn_of_fallback(subject: str, reason: str) -> None:
+    """Tells the user that `subject` runs on scan where a kernel was to be expected."""
+    _warn_once(
+        f"{subject} falls back to lax.scan, which is much slower: {reason}. "
+        'Pass implementation="scan" to accept that.'
+    )
 
 
 def symbolic_reason(*shapes: tuple[int, ...]) -> str | None:

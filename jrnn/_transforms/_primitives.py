@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
-from jrnn import _checks
+from jrnn import _dispatch
 from jrnn._transforms._calls import (
     Arrays,
     Backward,
@@ -81,7 +81,10 @@ def _lower(context: Any, *operands: Any, call: Call, cuda: bool, **_: Any) -> An
     # Arrays committed to the CPU of a machine with a GPU get this far: types don't show that.
     has_kernel = (cuda or call.op.simulated) and not isinstance(call, Tangent)
     # So does a symbolic axis that vmap hid from the choice of implementation.
-    has_kernel &= not _checks.is_symbolic(*(operand.shape for operand in context.avals_in))
+    shapes = [operand.shape for operand in context.avals_in]
+    if has_kernel and (reason := _dispatch.symbolic_reason(*shapes)):
+        _dispatch.warn_of_fallback("run or ctc_loss under vmap", reason)
+        has_kernel = False
     function = (
         call.on_kernel if has_kernel else functools.partial(call.on_reference, call.reference)
     )

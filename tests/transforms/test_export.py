@@ -28,17 +28,14 @@ def call_exported(function, shapes, *arguments):
         (run, ("b, t, _",), [XS]),
         (jax.grad(lambda *both: jrnn.ctc_loss(*both).sum()), ("b, t, _", "b, _"), [XS, LABELS]),
         (jrnn.ctc_loss, ("...", "_, n"), [XS, LABELS]),
+        (jax.vmap(run), ("b, ...",), [XS]),
     ],
-    ids=["run", "frames", "labels"],
+    ids=["run", "frames", "labels", "vmap"],
 )
 def test_a_symbolic_shape_falls_back_with_the_reason(kernels, function, shapes, arguments):
     with pytest.warns(jrnn.FallbackWarning, match="the shape is symbolic"):
         result = call_exported(function, shapes, *arguments)
     assert_close(result, function(*arguments), tolerance("float32"))
-
-
-def test_vmap_over_a_symbolic_axis(kernels):
-    assert_close(call_exported(jax.vmap(run), ("b, ...",), XS), run(XS), tolerance("float32"))
 
 
 @pytest.mark.parametrize(
