@@ -15,7 +15,8 @@ cuda := $(if $(driver),$(if $(findstring CUDA Version: 12,$(driver)),cuda12,cuda
 comma := ,
 with_cuda = $(1)$(if $(cuda),$(comma)$(cuda))
 
-pip = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check
+# An older wheel is taken over newer source, so that no compiler is needed.
+pip = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check --prefer-binary
 install = $(if $(UV),$(UV) pip install --quiet --python $(@D),$(pip))
 pytest = $(<D)/bin/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 

@@ -1,6 +1,7 @@
 """Strict JAX settings, the command-line options, and the fixture for both implementations."""
 
 import contextlib
+import gc
 import os
 
 import jax
@@ -19,13 +20,13 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: slow to compile on a CPU; needs --slow or --gpu")
+    gc.set_threshold(100_000)  # tracing makes objects so fast that the default collects constantly
     jax.config.update("jax_numpy_rank_promotion", "raise")
     jax.config.update("jax_numpy_dtype_promotion", "strict")
     jax.config.update("jax_num_cpu_devices", CPU_DEVICES)
     if not config.getoption("--gpu"):
         jax.config.update("jax_platforms", "cpu")
-        # At the tests' sizes, LLVM's optimisations only take time.
-        jax.config.update("jax_disable_most_optimizations", True)
+        compile_quickly_on_cpu()
         return
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # several workers share one card
     # Tuning XLA's own matmuls would take most of the run.
@@ -34,6 +35,13 @@ def pytest_configure(config):
     )
     if reason := _dispatch._platform_reason():
         raise pytest.UsageError(f"--gpu was given, but {reason}.")
+
+
+def compile_quickly_on_cpu():
+    """At the tests' sizes, compiling takes far longer than running."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    if jax.__version_info__ < (0, 11):  # later versions have no such flag, and would abort
+        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 
 def pytest_collection_modifyitems(config, items):
