@@ -83,6 +83,17 @@ def samples(*, with_peers):
     return pytest.mark.parametrize("sample", chosen, ids=lambda sample: sample.name)
 
 
+@contextlib.contextmanager
+def optimizations():
+    """Without them, XLA can round two copies of one sum differently."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
+
+
 def run(sample, folder):
-    with contextlib.chdir(folder), default_promotion():
+    with contextlib.chdir(folder), default_promotion(), optimizations():
         sample.run()
