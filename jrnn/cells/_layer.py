@@ -68,6 +68,13 @@ class Layer(abc.ABC):
         return {name: _by_name(value) for name, value in vars(self).items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        for field in dataclasses.fields(self):  # the pickle may be older than some of them
+            if field.name in state or not field.init:
+                continue
+            if field.default is not dataclasses.MISSING:
+                vars(self)[field.name] = field.default
+            elif field.default_factory is not dataclasses.MISSING:
+                vars(self)[field.name] = field.default_factory()
         for name, value in state.items():
             is_name = isinstance(value, _FunctionName)
             vars(self)[name] = pkgutil.resolve_name(value) if is_name else value
