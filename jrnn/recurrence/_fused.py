@@ -50,7 +50,6 @@ def run_cells(
     return apply_kernel(op, params, (xs, mask, sweeps))
 
 
-@functools.lru_cache(maxsize=256)
 def _cell_reason(cell: GatedCell, unit_names: tuple[str, ...], dtype: np.dtype) -> str | None:
     name = type(cell).__name__
     parts = jax.tree.leaves(_state_layout(cell))

@@ -51,6 +51,22 @@ _CASTS = {"convert_element_type", "bitcast_convert_type"}
 _KNOWN = {*_FUNCTIONS, *_ARITHMETIC, "tanh", "logistic", "integer_pow", *_CASTS}
 # A sigmoid made from tanh is off by up to 1e-5 however small it is, which these would magnify.
 _MAGNIFYING = {"log", "log1p", "div", "pow", "sqrt", "rsqrt", "integer_pow"}
+# The value or the slope of these jumps. So does that of a cast from float to integer or bool.
+_JUMPING = {
+    "eq",
+    "ne",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "max",
+    "min",
+    "clamp",
+    "abs",
+    "sign",
+    "floor",
+    "ceil",
+}
 
 
 class NotElementwiseError(ValueError):
@@ -140,27 +156,37 @@ def ancestors(outputs: Iterable[Node], known: Iterable[Node] = ()) -> list[Node]
 
 
 def evaluate(
-    gpu: Machine, outputs: Sequence[Node], known: dict[Node, Value], *, careful: bool
+    gpu: Machine, outputs: Sequence[Node], known: dict[Node, Value], *, precise_math: bool
 ) -> list[Value]:
-    """Computes `outputs` from the `known` nodes; `careful` is as `needs_care` says."""
+    """Computes `outputs` from the `known` nodes; `precise_math` is as `needs_precise_math` says."""
     values = dict(known)
     for node in ancestors(outputs, known):
-        values[node] = _compute(gpu, node, [values[operand] for operand in node.operands], careful)
+        values[node] = _compute(
+            gpu, node, [values[operand] for operand in node.operands], precise_math
+        )
     return [values[output] for output in outputs]
 
 
-def needs_care(outputs: Iterable[Node]) -> bool:
+def needs_precise_math(outputs: Iterable[Node]) -> bool:
     """Whether the outputs may depend on the relative accuracy of a tiny sigmoid."""
     return any(node.operation in _MAGNIFYING for node in ancestors(outputs))
 
 
-def _compute(gpu: Machine, node: Node, operands: list[Value], careful: bool) -> Value:
+def branches(outputs: Iterable[Node]) -> bool:
+    """Whether the least change of an input may make an output jump."""
+    return any(
+        node.operation in _JUMPING or (node.operation in _CASTS and node.parameter.kind != "f")
+        for node in ancestors(outputs)
+    )
+
+
+def _compute(gpu: Machine, node: Node, operands: list[Value], precise_math: bool) -> Value:
     match node.operation, operands:
         case "constant", []:
             return jnp.asarray(node.parameter)
         case "tanh", [x]:
-            return gpu.function("tanh", x) if careful else gpu.approximate("tanh", x)
-        case "logistic", [x] if careful:
+            return gpu.function("tanh", x) if precise_math else gpu.approximate("tanh", x)
+        case "logistic", [x] if precise_math:
             return gpu.approximate(
                 "reciprocal", 1 + gpu.approximate("exp2", x * -math.log2(math.e))
             )

@@ -10,9 +10,10 @@ from pallas_kernels.recurrence.expression import (
     Node,
     NotElementwiseError,
     ancestors,
+    branches,
     evaluate,
     from_jaxpr,
-    needs_care,
+    needs_precise_math,
 )
 from pallas_kernels.simt import Machine, Value
 
@@ -36,6 +37,8 @@ class Gates:
     Attributes:
         separate: The gates that use `from_hidden` on its own.
         needed_state: The parts of the state that the derivative reads.
+        branches: Whether the function or its derivative jumps, as a comparison or `max` makes it.
+            If so, `linearize` must be given exactly the operands that `apply` was.
 
     Raises:
         NotElementwiseError: If a kernel can't run the function.
@@ -75,22 +78,23 @@ class Gates:
         derivative = jax.make_jaxpr(pull_back)(shapes, [vector] * states)
         self._gradients = from_jaxpr(derivative, inputs + self._d_new, hidden, derived=True)
         self._slopes = _last_independent(self._gradients, self._d_new)
-        self._careful = needs_care(self._new)
+        self._precise_math = needs_precise_math(self._new)
+        self.branches = branches(self._new + self._gradients)
         read = set(ancestors(self._gradients))
         self.needed_state = tuple(i for i, node in enumerate(self._inputs.state) if node in read)
 
     def apply(self, gpu: Machine, operands: Operands) -> list[Value]:
         """One unit's new state."""
-        return evaluate(gpu, self._new, self._bind(operands), careful=self._careful)
+        return evaluate(gpu, self._new, self._bind(operands), precise_math=self._precise_math)
 
     def linearize(self, gpu: Machine, operands: Operands) -> list[Value]:
         """The part of `pull_back` that can be done before the cotangent is known."""
-        return evaluate(gpu, self._slopes, self._bind(operands), careful=self._careful)
+        return evaluate(gpu, self._slopes, self._bind(operands), precise_math=self._precise_math)
 
     def pull_back(self, gpu: Machine, slopes: Sequence[Value], d_new: Sequence[Value]) -> Operands:
         """The cotangents of one unit's operands, from `linearize`'s result."""
         known = dict(zip(self._slopes + self._d_new, [*slopes, *d_new], strict=True))
-        gradients = evaluate(gpu, self._gradients, known, careful=self._careful)
+        gradients = evaluate(gpu, self._gradients, known, precise_math=self._precise_math)
         return jax.tree.unflatten(jax.tree.structure(self._inputs), gradients)
 
     def _bind(self, operands: Operands) -> dict[Node, Value]:

@@ -101,3 +101,15 @@ def test_only_gates_that_are_just_summed_are_merged():
 
     gates = trace(function, count=5)
     assert (gates.separate, gates.needed_state) == ((1, 2, 3, 4), ())
+
+
+@pytest.mark.parametrize(
+    "function", [nn.relu, jnp.abs, jnp.floor, lambda x: jnp.where(x > 1, 0, x)]
+)
+def test_a_function_that_jumps_branches(function):
+    assert on_state(function).branches
+
+
+@pytest.mark.parametrize("function", [jnp.tanh, nn.sigmoid, nn.silu, steeper])
+def test_a_smooth_function_does_not_branch(function):
+    assert not on_state(function).branches
