@@ -1,13 +1,12 @@
 """The simple recurrent network (Elman, 1990)."""
 
 import dataclasses
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
 from jrnn import _checks
-from jrnn.cells._gated import GatedCell, Gates, Weights
+from jrnn.cells._gated import Activation, GatedCell, Gates, Weights
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -34,7 +33,7 @@ class ElmanCell(GatedCell):
 
     num_gates = 1
 
-    activation: Callable[[jax.Array], jax.Array] = jnp.tanh
+    activation: Activation = jnp.tanh
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -19,6 +19,7 @@ from jrnn.cells._precision import cast_floats, matmul, per_unit
 Weights = dict[str, jax.Array]
 Gates = tuple[jax.Array, ...]
 Initializer = Callable[..., jax.Array]
+Activation = Callable[[jax.Array], jax.Array]
 
 MATMUL_PARAMS = ("input_kernel", "recurrent_kernel", "bias")
 

@@ -4,11 +4,10 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax.nn import sigmoid
 from jax.typing import DTypeLike
 
 from jrnn import _checks
-from jrnn.cells._gated import GatedCell, Gates, Weights, add_bias
+from jrnn.cells._gated import Activation, GatedCell, Gates, Weights, add_bias
 from jrnn.cells._layer_norm import init_scales, normalize
 from jrnn.cells._precision import matmul
 
@@ -28,6 +27,8 @@ class GRUCell(GatedCell):
     `recurrent_kernel [H, 3H]`, `bias [3H]` and `candidate_bias [H]`.
 
     Attributes:
+        state_activation: An elementwise function in place of the tanh.
+        gate_activation: An elementwise function in place of both sigmoids.
         reset_after: Whether r is applied after the recurrent matmul, as above and in PyTorch and
             cuDNN. If False, `n = tanh(x·W_n + b_n + (r * h)·R_n)` as in the paper, there is no
             `candidate_bias`, and the cell runs on scan.
@@ -46,22 +47,26 @@ class GRUCell(GatedCell):
 
     reset_after: bool = True
     layer_norm: bool = False
+    state_activation: Activation = jnp.tanh
+    gate_activation: Activation = jax.nn.sigmoid
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_field("reset_after", _checks.flag)
         self._check_field("layer_norm", _checks.flag)
+        self._check_field("state_activation", _checks.function, example="jax.nn.relu")
+        self._check_field("gate_activation", _checks.function, example="jax.nn.hard_sigmoid")
 
     def gates(
         self, unit_params: Weights, state: jax.Array, from_input: Gates, from_hidden: Gates
     ) -> jax.Array:
         """The equations above. See `GatedCell.gates`."""
-        r = sigmoid(from_input[0] + from_hidden[0])
-        z = sigmoid(from_input[1] + from_hidden[1])
+        r = self.gate_activation(from_input[0] + from_hidden[0])
+        z = self.gate_activation(from_input[1] + from_hidden[1])
         recalled = from_hidden[2]
         if self.reset_after:
             recalled = r * (recalled + unit_params["candidate_bias"] if self.use_bias else recalled)
-        n = jnp.tanh(from_input[2] + recalled)
+        n = self.state_activation(from_input[2] + recalled)
         return (1 - z) * n + z * state
 
     def init_unit_params(self, key: jax.Array, dtype: DTypeLike) -> Weights:
@@ -91,7 +96,8 @@ class GRUCell(GatedCell):
         gate_part, candidate_part = self._parts()
         for_gates = self._product(params, "recurrent", h, gate_part, dtype)
         if not self.reset_after:
-            h = sigmoid(from_input[..., gate_part] + for_gates)[..., : self.hidden_size] * h
+            for_reset = (from_input[..., gate_part] + for_gates)[..., : self.hidden_size]
+            h = self.gate_activation(for_reset) * h
         for_candidate = self._product(params, "recurrent", h, candidate_part, dtype)
         from_hidden = jnp.concatenate([for_gates, for_candidate], axis=-1)
         return self.gates(*self._gate_arguments(params, state, from_input, from_hidden))

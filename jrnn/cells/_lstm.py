@@ -4,12 +4,11 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax.nn import sigmoid
 from jax.typing import DTypeLike
 
 from jrnn import _checks
 from jrnn._checks import Shape
-from jrnn.cells._gated import GatedCell, Gates, Weights, add_bias, zero_state
+from jrnn.cells._gated import Activation, GatedCell, Gates, Weights, add_bias, zero_state
 from jrnn.cells._layer_norm import init_scales, normalize
 from jrnn.cells._precision import matmul
 
@@ -48,6 +47,8 @@ class LSTMCell(GatedCell):
     The parameters are `input_kernel [D, 4H]`, `recurrent_kernel [H, 4H]` and `bias [4H]`.
 
     Attributes:
+        state_activation: An elementwise function in place of both tanhs.
+        gate_activation: An elementwise function in place of the three sigmoids.
         forget_bias: A constant added to f at each step.
         cell_clip: If given, c' is clipped to this magnitude.
         peephole: Whether i and f see c, and o sees c', through `input_peephole`,
@@ -73,12 +74,16 @@ class LSTMCell(GatedCell):
     peephole: bool = False
     projection_size: int | None = None
     layer_norm: bool = False
+    state_activation: Activation = jnp.tanh
+    gate_activation: Activation = jax.nn.sigmoid
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_field("forget_bias", _checks.number)
         self._check_field("peephole", _checks.flag)
         self._check_field("layer_norm", _checks.flag)
+        self._check_field("state_activation", _checks.function, example="jax.nn.relu")
+        self._check_field("gate_activation", _checks.function, example="jax.nn.hard_sigmoid")
         if self.cell_clip is not None:
             self._check_field("cell_clip", _checks.number, positive=True)
         if self.projection_size is not None:
@@ -88,13 +93,14 @@ class LSTMCell(GatedCell):
         self, unit_params: Weights, state: LSTMState, from_input: Gates, from_hidden: Gates
     ) -> LSTMState:
         """The equations above. See `GatedCell.gates`."""
+        gate, activation = self.gate_activation, self.state_activation
         i, f, g, o = (x + h for x, h in zip(from_input, from_hidden, strict=True))
         if self.peephole:
             i += unit_params["input_peephole"] * state.c
             f += unit_params["forget_peephole"] * state.c
         if self.forget_bias:
             f += self.forget_bias
-        c = sigmoid(f) * state.c + sigmoid(i) * jnp.tanh(g)
+        c = gate(f) * state.c + gate(i) * activation(g)
         if self.cell_clip is not None:
             c = jnp.clip(c, -self.cell_clip, self.cell_clip)
         if self.peephole:
@@ -102,7 +108,7 @@ class LSTMCell(GatedCell):
         shown = c
         if self.layer_norm:
             shown = normalize(c, unit_params["cell_scale"]) + unit_params["cell_offset"]
-        return LSTMState(h=sigmoid(o) * jnp.tanh(shown), c=c)
+        return LSTMState(h=gate(o) * activation(shown), c=c)
 
     def init_unit_params(self, key: jax.Array, dtype: DTypeLike) -> Weights:
         """The peepholes, which start at zero, and the scale and offset of the normalised c."""

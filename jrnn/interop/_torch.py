@@ -259,12 +259,20 @@ def _torch_form(cell: Any) -> tuple[Any, ...]:
     """What PyTorch's constructor would be told about this cell. Refuses what it can't be told."""
     if type(cell) not in (LSTMCell, GRUCell, ElmanCell):
         raise ValueError(f"PyTorch has no module for {cell} in this place.")
-    defaults = {"peephole": False, "cell_clip": None, "layer_norm": False, "reset_after": True}
+    defaults = {
+        "peephole": False,
+        "cell_clip": None,
+        "layer_norm": False,
+        "reset_after": True,
+        "state_activation": jnp.tanh,
+        "gate_activation": jax.nn.sigmoid,
+    }
     if not cell.use_bias:
         defaults["forget_bias"] = False
     for option, default in defaults.items():
         if (value := getattr(cell, option, default)) != default:
-            raise ValueError(f"PyTorch has no equivalent of {option}={value!r} in {cell}.")
+            shown = getattr(value, "__name__", value)
+            raise ValueError(f"PyTorch has no equivalent of {option}={shown} in {cell}.")
     activation = getattr(cell, "activation", jnp.tanh)
     if activation not in _NONLINEARITIES.values():
         raise ValueError(

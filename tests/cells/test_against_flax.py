@@ -57,3 +57,26 @@ def test_outputs_and_gradients(cell, flax_cell, convert):
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         results = in_float64(both, random_params(cell, 3), normal(2, 6, 3))
     assert_close(*results, tolerance(jnp.float64))
+
+
+@pytest.mark.parametrize(
+    ("cell_type", "flax_cell", "convert"),
+    [(jrnn.LSTMCell, nn.OptimizedLSTMCell, lstm_weights), (jrnn.GRUCell, nn.GRUCell, gru_weights)],
+    ids=["lstm", "gru"],
+)
+def test_other_activations(cell_type, flax_cell, convert, implementation):
+    cell = cell_type(4, state_activation=jax.nn.soft_sign, gate_activation=jax.nn.hard_sigmoid)
+    rnn = nn.RNN(flax_cell(4, activation_fn=jax.nn.soft_sign, gate_fn=jax.nn.hard_sigmoid))
+
+    def ours(params, xs):
+        _, ys = jrnn.run(cell, params, xs, implementation=implementation)
+        return weighted_sum(ys), ys
+
+    def theirs(params, xs):
+        ys = rnn.apply({"params": {"cell": convert(params)}}, xs)
+        return weighted_sum(ys), ys
+
+    inputs = random_params(cell, 3), 3 * normal(2, 6, 3)  # large enough to saturate some gates
+    with jax.numpy_rank_promotion("allow"), jax.default_matmul_precision("highest"):
+        expected = jax.jit(jax.grad(theirs, (0, 1), has_aux=True))(*inputs)
+    assert_close(jax.jit(jax.grad(ours, (0, 1), has_aux=True))(*inputs), expected)

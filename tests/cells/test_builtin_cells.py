@@ -146,6 +146,8 @@ STEP = {"params": random_params(CELL, 3), "state": random_state(CELL, (2,)), "x"
         (lambda: jrnn.LSTMCell(4, forget_bias=np.nan), ValueError, "forget_bias must be finite"),
         (lambda: jrnn.LSTMCell(4, projection_size=0), ShapeError, "projection_size must be at"),
         (lambda: jrnn.ElmanCell(4, activation="relu"), TypeError, "activation must be a function"),
+        (lambda: jrnn.LSTMCell(4, state_activation="relu"), TypeError, "state_activation must be"),
+        (lambda: jrnn.GRUCell(4, gate_activation=None), TypeError, "gate_activation must be a"),
         (lambda: jrnn.LMUCell(4, order=0, theta=1), ShapeError, "order must be at least 1"),
         (lambda: jrnn.LMUCell(4, order=2, theta=0), ValueError, "theta must be finite and above"),
         (

@@ -147,6 +147,8 @@ class Subclass(jrnn.LSTMCell):
         (jrnn.LSTMCell(4, layer_norm=True), "layer_norm=True"),
         (jrnn.LSTMCell(4, use_bias=False, forget_bias=1.0), "forget_bias=1.0"),
         (jrnn.GRUCell(4, reset_after=False), "reset_after=False"),
+        (jrnn.LSTMCell(4, state_activation=jax.nn.relu), "state_activation=relu"),
+        (jrnn.GRUCell(4, gate_activation=jax.nn.hard_sigmoid), "gate_activation=hard_sigmoid"),
         (jrnn.ElmanCell(4, activation=jnp.sin), "activation"),
         (jrnn.LMUCell(4, order=2, theta=3.0), "LMUCell"),
         (Subclass(4), "Subclass"),
