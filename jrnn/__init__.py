@@ -5,6 +5,7 @@ import typing as _typing
 
 from jrnn._dispatch import explain
 from jrnn._errors import FallbackWarning, ShapeError, UnsupportedError
+from jrnn._platform import assume_gpu
 from jrnn.cells import Cell, ElmanCell, GatedCell, GRUCell, LMUCell, LMUState, LSTMCell, LSTMState
 from jrnn.ctc import (
     CTCAlignment,
@@ -33,6 +34,7 @@ __all__ = [
     "ShapeError",
     "Stack",
     "UnsupportedError",
+    "assume_gpu",
     "ctc_align",
     "ctc_beam_search",
     "ctc_greedy_decode",

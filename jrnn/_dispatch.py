@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import os
 import warnings
 from collections.abc import Callable
 from typing import Any, Literal
@@ -9,15 +10,13 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-import pallas_kernels
-from jrnn import _checks
+from jrnn import _checks, _platform
 from jrnn._errors import FallbackWarning, UnsupportedError
+from pallas_kernels import simulating, target
 
 Implementation = Literal["scan", "pallas"]
 
-_OLDEST_JAX = (0, 11, 2)
-_COMPUTE_CAPABILITY = "9.0"
-_FEWEST_PROCESSORS = 114  # an H100 PCIe's; with fewer, a cluster of 16 blocks may find no room
+_VARIABLE = "JRNN_IMPLEMENTATION"  # in the environment: what implementation=None means
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,13 +81,22 @@ def choose(
         expects_kernel: False for a kind of layer that has no kernel: scan is then no surprise.
     """
     decision = _decide(operation, layer, tuple(shape), requested, reason, expects_kernel)
-    passed_over = requested is None and decision.implementation == "scan"
     if (report := _report.value) is not None:
         if decision not in report.decisions:
             report.decisions.append(decision)
-    elif passed_over and expects_kernel and (pallas_kernels.simulating() or _on_gpu()):
+        return "scan"  # nothing will run, and scan can be traced on any machine
+    passed_over = decision.implementation == "scan" and not (requested or default_implementation())
+    if passed_over and expects_kernel and (simulating() or _platform.on_gpu()):
         warn_of_fallback(_subject(operation, layer), decision.reason)
     return decision.implementation
+
+
+def default_implementation() -> str | None:
+    """What the environment says that `implementation=None` means, if it says anything."""
+    name = os.environ.get(_VARIABLE) or None
+    if name not in (None, "scan", "pallas"):
+        raise ValueError(f"{_VARIABLE} is {name!r}. Set it to scan or pallas, or unset it.")
+    return name
 
 
 def warn_of_fallback(subject: str, reason: str) -> None:
@@ -110,7 +118,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Decisions:
     """Tells which implementation each `run` and `ctc_loss` inside a function takes, and why.
 
     The function is traced, never compiled or run, and its arguments are left as they were. That
-    holds for a `jax.jit` that has been called before, too. No `FallbackWarning` is given.
+    holds for a `jax.jit` that has been called before, too. No `FallbackWarning` is given. Inside
+    `assume_gpu`, the answers are for that GPU.
 
     Args:
         fn: Any function, or a Flax NNX module.
@@ -169,47 +178,29 @@ def _decide(
     expects_kernel: bool,
 ) -> Decision:
     _checks.option("implementation", requested, (None, "scan", "pallas"))
-    if requested == "scan":
-        return Decision(operation, layer, shape, "scan", 'implementation="scan" was given')
-    first, second = (_platform_reason, reason) if expects_kernel else (reason, _platform_reason)
-    obstacle = first() or second()
+    wanted = requested or default_implementation()
+    request = f'implementation="{wanted}"' if requested else f"{_VARIABLE}={wanted}"
+    if wanted == "scan":
+        return Decision(operation, layer, shape, "scan", f"{request} was given")
+    obstacle = _obstacle(reason, expects_kernel)
     if obstacle is None:
         return Decision(operation, layer, shape, "pallas", "the fused kernel applies")
-    if requested == "pallas":
+    if wanted == "pallas":
         raise UnsupportedError(
-            f'implementation="pallas" can\'t serve {_subject(operation, layer)}: {obstacle}. '
-            "Leave implementation out to fall back to lax.scan."
+            f"{request} can't serve {_subject(operation, layer)}: {obstacle}. "
+            f"Leave {'implementation' if requested else _VARIABLE} out to fall back to lax.scan."
         )
     return Decision(operation, layer, shape, "scan", obstacle)
 
 
-def _platform_reason() -> str | None:
-    """Why no kernel runs on the default device, or None if they do."""
-    if pallas_kernels.simulating():
-        return None
-    device = _default_device()
-    if not _on_gpu():
-        return f"the kernels need a CUDA GPU, and the default device is a {device.platform.upper()}"
-    if getattr(device, "compute_capability", None) != _COMPUTE_CAPABILITY:
-        return (
-            f"the kernels need a CUDA GPU of compute capability {_COMPUTE_CAPABILITY} "
-            f"(H100, H200), and this is a {device.device_kind}"
-        )
-    if (processors := getattr(device, "core_count", _FEWEST_PROCESSORS)) < _FEWEST_PROCESSORS:
-        return f"the kernels need a whole H100 or H200, and this device has {processors} processors"
-    if jax.__version_info__ < _OLDEST_JAX:
-        oldest = ".".join(map(str, _OLDEST_JAX))
-        return f"the kernels need JAX {oldest} or newer, and this is {jax.__version__}"
-    return None
-
-
-def _default_device() -> Any:
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
-
-
-def _on_gpu() -> bool:
-    return _default_device().platform in ("gpu", "cuda")
+def _obstacle(reason: Callable[[], str | None], expects_kernel: bool) -> str | None:
+    """Why the kernel can't take a call, on this machine or on the GPU that `explain` assumes."""
+    if _report.value is not None and (assumed := target.assumed_target()):
+        with target.pin_target(assumed):
+            return reason()
+    if expects_kernel:
+        return _platform.unsupported_reason() or reason()
+    return reason() or _platform.unsupported_reason()
 
 
 def _subject(operation: str, layer: Any) -> str:

@@ -8,13 +8,15 @@ import jax
 import pytest
 
 import pallas_kernels
-from jrnn import _dispatch
+import jrnn
+from jrnn import _dispatch, _platform
 
 CPU_DEVICES = 4
 
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run on a GPU, and fail without one")
+    parser.addoption("--assume-gpu", metavar="NAME", help="run inside jrnn.assume_gpu(NAME)")
     parser.addoption("--slow", action="store_true", help="run the tests marked slow too")
 
 
@@ -33,7 +35,7 @@ def pytest_configure(config):
     os.environ.setdefault(
         "XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
     )
-    if reason := _dispatch._platform_reason():
+    if reason := _platform.unsupported_reason():
         raise pytest.UsageError(f"--gpu was given, but {reason}.")
 
 
@@ -51,6 +53,13 @@ def pytest_collection_modifyitems(config, items):
     dropped = {item for item in items if any(mark.name in unwanted for mark in item.iter_markers())}
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
+
+
+@pytest.fixture(autouse=True)
+def assumed_gpu(request):
+    name = request.config.getoption("--assume-gpu")
+    with jrnn.assume_gpu(name) if name else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture

@@ -14,13 +14,13 @@ from tests.docs.samples import ROOT, SOURCES
 ORDER = [
     ["pallas_kernels"],
     ["jrnn._errors"],
-    ["jrnn._checks"],
+    ["jrnn._checks", "jrnn._platform"],
     ["jrnn._dispatch", "jrnn.cells"],
     ["jrnn._transforms"],
     ["jrnn.recurrence", "jrnn.ctc"],
     ["jrnn._modules", "jrnn.interop"],
     ["jrnn"],
-    ["jrnn.nnx", "jrnn.linen"],
+    ["jrnn.nnx", "jrnn.linen", "jrnn.__main__", "jrnn._self_check"],
 ]
 ROW = {part: row for row, parts in enumerate(ORDER) for part in parts}
 FRAMEWORKS = {

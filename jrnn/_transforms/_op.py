@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 import pallas_kernels
+from pallas_kernels.target import Target, current_target, pin_target
 
 
 class KernelOp(Hashable, Protocol):
@@ -45,6 +46,7 @@ class FlatOp:
     tree: Any  # of (shared, rows)
     inputs: tuple[jax.ShapeDtypeStruct, ...]
     simulated: bool
+    target: Target
     matmul_precision: str | None
     x64: bool
 
@@ -54,7 +56,7 @@ class FlatOp:
         inputs = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
         config: Any = jax.config
         precision, x64 = config.jax_default_matmul_precision, config.jax_enable_x64
-        return cls(op, tree, inputs, pallas_kernels.simulating(), precision, x64)
+        return cls(op, tree, inputs, pallas_kernels.simulating(), current_target(), precision, x64)
 
     @property
     def shared_inputs(self) -> tuple[bool, ...]:
@@ -112,7 +114,7 @@ class FlatOp:
         """Restores the caller's settings."""
         simulation = pallas_kernels.simulate() if self.simulated else contextlib.nullcontext()
         precision = jax.default_matmul_precision(self.matmul_precision)
-        with simulation, precision, jax.enable_x64(self.x64):
+        with simulation, pin_target(self.target), precision, jax.enable_x64(self.x64):
             yield
 
     def _run(self, method: str, inputs: Sequence[Any], *rest: Any) -> Any:

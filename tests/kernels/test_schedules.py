@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jrnn
-from jrnn import _dispatch
+from jrnn import _platform
 from pallas_kernels.recurrence import layer as kernel_layer
 from pallas_kernels.recurrence import planner
 from pallas_kernels.recurrence.plan import Plan, Work
@@ -103,7 +103,7 @@ def test_recurrent_dropout_crosses_blocks_and_launches(kernels, fields, monkeypa
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need JAX 0.11.2")
 def test_each_schedule_lowers_for_cuda(forced, monkeypatch):
-    monkeypatch.setattr(_dispatch, "_platform_reason", lambda: None)
+    monkeypatch.setattr(_platform, "unsupported_reason", lambda: None)
     make_problem, layer = forced
     arguments, arrays = make_problem(steps=11, inputs=3)
     traced = differentiator(layer, implementation="pallas").trace(*arguments, **arrays)

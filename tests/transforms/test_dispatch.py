@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jrnn
 from jrnn import _dispatch
+from pallas_kernels import target
 from tests.transforms.table import mesh_of
 
 CELL = jrnn.LSTMCell(4)
@@ -38,18 +39,24 @@ def choose(requested=None, reason=None, **options):
 def pretend(monkeypatch):
     """Makes the default device look like a GPU, and JAX like some version."""
 
-    def pretend(capability="9.0", version=(0, 11, 2)):
+    def pretend(capability="9.0", version=(0, 11, 2), sms=132):
         device = types.SimpleNamespace(
-            platform="gpu", compute_capability=capability, device_kind="Some GPU"
+            platform="gpu",
+            compute_capability=capability,
+            device_kind="Some GPU",
+            core_count=sms,
+            shared_memory_per_block_optin=99 * 1024,
         )
-        monkeypatch.setattr(_dispatch, "_default_device", lambda: device)
+        monkeypatch.setattr(target, "default_device", lambda: device)
         monkeypatch.setattr(jax, "__version_info__", version)
 
     return pretend
 
 
-def test_the_kernel_is_taken_where_it_applies(pretend):
-    pretend()
+@pytest.mark.parametrize("capability", ["7.5", "8.0", "8.6", "8.9", "9.0", "10.0", "12.0"])
+@pytest.mark.parametrize("sms", [14, 132])
+def test_the_kernel_is_taken_where_it_applies(pretend, capability, sms):
+    pretend(capability, sms=sms)
     assert [choose(each) for each in (None, "pallas", "scan")] == ["pallas", "pallas", "scan"]
 
 
@@ -57,7 +64,7 @@ def test_the_kernel_is_taken_where_it_applies(pretend):
     ("machine", "reason", "message"),
     [
         ({}, "it is too wide", r"LSTMCell\(hidden_size=4\).*it is too wide"),
-        ({"capability": "8.0"}, None, "compute capability 9.0.*Some GPU"),
+        ({"capability": "7.0"}, None, "compute capability 7.5 or higher.*Some GPU"),
         ({"capability": "gfx90a"}, None, "need a CUDA GPU"),
         ({"version": (0, 10, 2)}, None, "JAX 0.11.2 or newer"),
     ],
@@ -82,6 +89,28 @@ def test_the_cpu_takes_scan_without_a_warning(by_name):
         assert choose() == "scan"
         with pytest.raises(jrnn.UnsupportedError, match="default device is a CPU"):
             choose("pallas")
+
+
+def test_the_environment_can_make_scan_the_default(pretend, monkeypatch):
+    pretend()
+    monkeypatch.setenv("JRNN_IMPLEMENTATION", "scan")
+    assert [choose(), choose(None, "it is too wide"), choose("pallas")] == ["scan"] * 2 + ["pallas"]
+    (decision,) = jrnn.explain(jrnn.ctc_loss, XS, LABELS)
+    assert decision.reason == "JRNN_IMPLEMENTATION=scan was given"
+
+
+def test_the_environment_can_demand_the_kernel(pretend, monkeypatch):
+    pretend()
+    monkeypatch.setenv("JRNN_IMPLEMENTATION", "pallas")
+    assert choose("scan") == "scan"
+    with pytest.raises(jrnn.UnsupportedError, match=r"JRNN_IMPLEMENTATION=pallas .* too wide"):
+        choose(None, "it is too wide")
+
+
+def test_an_unknown_implementation_in_the_environment_is_refused(monkeypatch):
+    monkeypatch.setenv("JRNN_IMPLEMENTATION", "cudnn")
+    with pytest.raises(ValueError, match="JRNN_IMPLEMENTATION is 'cudnn'"):
+        choose()
 
 
 def test_an_unknown_implementation_is_refused():

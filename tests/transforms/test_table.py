@@ -5,7 +5,7 @@ import functools
 import jax
 import pytest
 
-from jrnn import _dispatch
+from jrnn import _platform
 from tests.support import assert_close
 from tests.transforms.problems import B, assert_only_sums_weights, problem
 from tests.transforms.table import TABLE
@@ -39,7 +39,7 @@ def test_transform_equals_the_plain_call(operation, transform, implementation, l
 @pytest.mark.parametrize("transform", ["shard_map_of_grad", "explicit_sharding"])
 @pytest.mark.parametrize("operation", ["run", "ctc_loss"])
 def test_sharded_steps_lower_for_cuda(operation, transform, monkeypatch):
-    monkeypatch.setattr(_dispatch, "_platform_reason", lambda: None)
+    monkeypatch.setattr(_platform, "unsupported_reason", lambda: None)
     case = problem(operation)
     function, arguments, _ = TABLE[transform].build(functools.partial(case.losses, "pallas"), case)
     program = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
