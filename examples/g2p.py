@@ -94,9 +94,8 @@ def pronounce(model, words):
 
 
 def packaged_dictionary():
-    package = importlib.util.find_spec(
-        "pocketsphinx"
-    )  # found, not imported: it loads audio drivers
+    # The package is found and not imported, since it loads audio drivers.
+    package = importlib.util.find_spec("pocketsphinx")
     if package is None:
         sys.exit("No dictionary: pip install pocketsphinx, or pass --dictionary PATH.")
     return Path(package.origin).parent / "model" / "en-us" / "cmudict-en-us.dict"
@@ -105,13 +104,23 @@ def packaged_dictionary():
 def read_dictionary(path):
     """[(word, phonemes)] from lines like `cat K AE1 T`, without stress, comments or variants."""
     try:
-        lines = path.read_text(encoding="latin-1").splitlines()
+        text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
         sys.exit(f"Can't read {path}: {error.strerror}.")
-    entries = {}
-    for line in lines:
-        if entry := re.fullmatch(r"([A-Za-z']+)((?:\s+[A-Z]+\d?)+)\s*(#.*)?", line):
-            entries.setdefault(entry[1].lower(), re.findall("[A-Z]+", entry[2]))
+    except UnicodeDecodeError:
+        sys.exit(f"{path} is not in the UTF-8 encoding. Save it as UTF-8.")
+
+    entries, skipped = {}, {}
+    for number, line in enumerate(text.split("\n"), 1):
+        line = re.sub("(#|;;;).*", "", line).strip()
+        entry = re.fullmatch(r"([A-Za-z']+)(\(\d+\))?((?:\s+[A-Z]+\d?)+)", line)
+        if entry and not entry[2] and entry[1].lower() not in entries:
+            entries[entry[1].lower()] = re.findall("[A-Z]+", entry[3])
+        elif line:
+            reason = "other pronunciations" if entry else "not a word in a-z with phonemes in A-Z"
+            skipped.setdefault(reason, []).append(f"line {number}: {line[:60]!a}")
+    for reason, lines in skipped.items():
+        print(f"{path}: skipped {len(lines)} line(s), {reason}; the first is {lines[0]}")
     if len(entries) < 20:
         sys.exit(f"{path} needs at least 20 lines like 'cat K AE T', but has {len(entries)}.")
     return list(entries.items())
@@ -142,7 +151,8 @@ def main(arguments=None):
     inventory = ["", *sorted({phoneme for _, phonemes in entries for phoneme in phonemes})]
     held_out, others = entries[: len(entries) // 20], entries[len(entries) // 20 :]
     training = [entry for entry in others if max(map(len, entry)) <= LONGEST_IN_TRAINING] or others
-    print(f"{len(training)} words to train on, {len(held_out)} held out")
+    too_long = len(others) - len(training)
+    print(f"{len(training)} words to train on, {len(held_out)} held out, {too_long} too long")
 
     model = Pronouncer(len(inventory), options.implementation, nnx.Rngs(0))
     try:

@@ -64,6 +64,51 @@ def test_error_rates():
 
 
 @pytest.mark.parametrize(
+    "content",
+    [
+        "<s> B A </s> (two)\n<s> AB </s> (one)\n",
+        "<s> AB </s> (one)\n<s> B(2) A(3) </s> (two)",
+        "\ufeffab (a/ONE.wav)\r\n\r\n  <s>B\tA</s>(two) \r\n",
+        "AB\nB A(2)\n",
+    ],
+    ids=["another order", "second pronunciations", "as typed on Windows", "no ids"],
+)
+def test_transcripts_reach_their_recordings(tmp_path, capsys, content):
+    (tmp_path / "texts").write_bytes(content.encode())
+    assert speech.read_transcripts(tmp_path / "texts", ["a/one", "b/two"]) == ["AB", "B A"]
+    assert capsys.readouterr().out == ""
+
+
+def test_recordings_in_two_folders_may_share_an_id(tmp_path):
+    (tmp_path / "texts").write_text("A (one)\nB (one)\nC (c/one)\n")
+    names = ["c/one", "a/one", "b/one"]
+    assert speech.read_transcripts(tmp_path / "texts", names) == ["C", "A", "B"]
+
+
+def test_unused_transcripts_are_counted(corpus, capsys):
+    (corpus / "etc/an4_test.fileids").write_text("three\none\n", encoding="utf-8-sig")
+    texts = speech.read_corpus(corpus, "test").text
+    assert [speech.spell(row) for row in texts] == ["BAB", "AB"]
+    assert re.search("skipped 1 of 3 lines.*line 2: <s> B A", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"A (one)\nB (three)\n", "no line for the recording two"),
+        (b"A (one)\n\nB (COUGH) A (two)\n", r"line 3, has characters.*'\('"),
+        (b"A (one)\nB (two)\nC (one)\n", "line 3, is a second line for one"),
+        (b"A (one)\nB\nC (two)\n", "line 2, doesn't end in an id"),
+        ("A (one)\nB (two)\n".encode("utf-16"), "not in the UTF-8 encoding"),
+    ],
+)
+def test_transcripts_that_cannot_be_used_are_explained(tmp_path, content, message):
+    (tmp_path / "texts").write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
+        speech.read_transcripts(tmp_path / "texts", ["one", "two"])
+
+
+@pytest.mark.parametrize(
     ("name", "damage"),
     [
         ("", shutil.rmtree),
