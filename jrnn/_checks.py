@@ -75,8 +75,8 @@ def _reshaping_fix(name: str, actual: Shape, expected: Shape) -> str:
 
 
 def array(name: str, value: Any) -> AnyArray:
-    """A JAX or NumPy array as it is; a number or nested lists as an array."""
-    if isinstance(value, jax.Array | np.ndarray):
+    """A JAX array as it is; anything else that holds numbers as a NumPy array that JAX can read."""
+    if isinstance(value, jax.Array):
         return value
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
         return jnp.asarray(value)
@@ -84,9 +84,23 @@ def array(name: str, value: Any) -> AnyArray:
         converted = np.asarray(value)
     except ValueError:
         raise ShapeError(f"{name} has rows of different lengths. Pad them to one length.") from None
-    if converted.dtype.kind in "OSU":
+    if converted.dtype.kind in "OSU" and converted is not value:
         raise TypeError(f"{name} must be an array, but is {describe(value)}.")
-    return converted
+    # A compiled function that has seen one byte order would misread the other.
+    return converted if converted.dtype.isnative else converted.astype(converted.dtype.name)
+
+
+def jax_array(name: str, value: Any) -> jax.Array:
+    """A JAX array of any type. Refuses 64-bit integers of which JAX would keep only 32 bits."""
+    value = array(name, value)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
+        narrow = jax.dtypes.canonicalize_dtype(value.dtype)
+        if (lost := value[value.astype(narrow) != value]).size:
+            raise ValueError(
+                f"{name} holds {lost[0]}, which doesn't fit in {narrow}. "
+                "Pass smaller numbers, or turn on jax_enable_x64."
+            )
+    return jnp.asarray(value)
 
 
 def floats(name: str, value: Any, fix: str = "") -> jax.Array:
@@ -124,6 +138,7 @@ def booleans(name: str, value: Any, meaning: str) -> jax.Array:
 def random_key(name: str, value: Any) -> jax.Array:
     """One PRNG key, typed or raw."""
     if isinstance(value, jax.Array | np.ndarray):
+        value = array(name, value)
         if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
             shape(name, value, (), "must be one key", "Pass one of the keys.")
             return jnp.asarray(value)
@@ -185,7 +200,8 @@ def spoil_rows(tree: Any, valid: jax.Array | None) -> Any:
     def spoil(leaf: jax.Array) -> jax.Array:
         rows = jnp.expand_dims(valid, range(valid.ndim, leaf.ndim))
         if jnp.issubdtype(leaf.dtype, jnp.floating):
-            return jnp.where(rows, leaf, jnp.nan)
+            # NaN is made in the bad rows alone: a constant would set off jax.debug_nans in all.
+            return jnp.where(rows, leaf, jnp.sqrt(rows.astype(leaf.dtype) - 1))
         return jnp.where(rows, leaf, -1) if jnp.issubdtype(leaf.dtype, jnp.signedinteger) else leaf
 
     return jax.tree.map(spoil, tree)
@@ -300,7 +316,7 @@ def tree(name: str, value: Any, template: Any, owner: str, fix: str) -> Any:
             raise TypeError(f"{name} must be an array for {owner}, but is {describe(value)}. {fix}")
         shape(name, value, template.shape, f"{owner} needs {template.shape}", fix)
         is_float = jnp.issubdtype(template.dtype, jnp.floating)
-        return floats(name, value) if is_float else jnp.asarray(value)
+        return floats(name, value) if is_float else jax_array(name, value)
 
     if type(template) is dict and isinstance(value, Mapping):
         value = dict(value)

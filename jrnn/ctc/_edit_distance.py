@@ -1,5 +1,7 @@
 """Levenshtein distance, for error rates."""
 
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -43,37 +45,52 @@ def edit_distance(
     return _checks.spoil_rows(distances, all_valid(a_valid, b_valid))
 
 
-def _comparable(a: _checks.AnyArray, b: _checks.AnyArray) -> tuple[Array, Array]:
-    """Both in JAX's widest integer type, with different entries still different."""
+class _Symbols(NamedTuple):
+    """One side's entries, in a type that both sides share."""
+
+    values: Array
+    exact: Array  # False where that type can't hold the entry, which then equals no other
+
+
+def _comparable(a: _checks.AnyArray, b: _checks.AnyArray) -> tuple[_Symbols, _Symbols]:
+    dtype = b.dtype if isinstance(b, jax.Array) else a.dtype
+    (a, a_exact), (b, b_exact) = _cast(a, dtype), _cast(b, dtype)
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         # Renumbered, since JAX would keep only the low 32 bits of entries such as hashed words.
-        both = np.concatenate([a.astype(np.int64), b.astype(np.int64)], axis=-1)
+        both = np.concatenate([a, b], axis=-1)
         numbers = np.unique(both, return_inverse=True)[1].reshape(both.shape)
         a, b = np.split(numbers, [a.shape[-1]], axis=-1)
-    return jnp.asarray(a).astype(int), jnp.asarray(b).astype(int)
+    return _Symbols(jnp.asarray(a), a_exact), _Symbols(jnp.asarray(b), b_exact)
+
+
+def _cast(entries: _checks.AnyArray, dtype: np.dtype) -> tuple[_checks.AnyArray, Any]:
+    cast = entries.astype(dtype)
+    return cast, (cast.astype(entries.dtype) == entries) & ((cast < 0) == (entries < 0))
 
 
 @jax.jit
-def _distances(a: Array, b: Array, a_lengths: Array, b_lengths: Array) -> Array:
-    sizes = a.shape[-1], b.shape[-1]
+def _distances(a: _Symbols, b: _Symbols, a_lengths: Array, b_lengths: Array) -> Array:
+    sizes = a.values.shape[-1], b.values.shape[-1]
     if not _checks.is_symbolic(sizes) and sizes[0] > sizes[1]:  # the loop runs over a
         a, b, a_lengths, b_lengths = b, a, b_lengths, a_lengths
-    return map_rows(_distance, a, b, a_lengths, b_lengths, batch_rank=a.ndim - 1)
+    return map_rows(_distance, a, b, a_lengths, b_lengths, batch_rank=a_lengths.ndim)
 
 
-def _distance(a: Array, b: Array, a_length: Array, b_length: Array) -> Array:
+def _distance(a: _Symbols, b: _Symbols, a_length: Array, b_length: Array) -> Array:
     """Fills the usual table a row at a time, holding `distance(a[:i], b[:j]) - j`.
 
     Less j, an insertion is free, so a whole row's insertions are one running minimum.
     """
 
-    def step(row: Array, entry: tuple[Array, Array]) -> tuple[Array, None]:
+    def step(row: Array, entry: tuple[_Symbols, Array]) -> tuple[Array, None]:
         symbol, real = entry
-        substituted = jnp.where(symbol == b, row[:-1] - 1, row[:-1])
+        equal = (symbol.values == b.values) & symbol.exact & b.exact
+        substituted = jnp.where(equal, row[:-1] - 1, row[:-1])
         best = jnp.concatenate([row[:1] + 1, jnp.minimum(row[1:] + 1, substituted)])
         return jnp.where(real, lax.cummin(best), row), None
 
-    real = real_steps(a.shape[0], a_length)
+    real = real_steps(a.values.shape[0], a_length)
     # Made from the inputs, so that the carry varies over the same devices as the steps.
-    first = jnp.zeros_like(a.sum() + b.sum() + a_length.astype(int), jnp.int32, b.shape[0] + 1)
+    inputs = a.exact.any() | b.exact.any() | real.any()
+    first = jnp.zeros_like(inputs, jnp.int32, b.values.shape[0] + 1)
     return lax.scan(step, first, (a, real))[0][b_length] + b_length

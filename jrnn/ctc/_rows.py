@@ -1,27 +1,26 @@
 """Mapping a function of one row over a batch, however the batch is shaped and sharded."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
-from jax import Array
 from jax.sharding import PartitionSpec
 
 Result = TypeVar("Result")
 
 
 def map_rows(
-    function: Callable[..., Result], *arrays: Array, batch_rank: int = 1, own_axes: int = 0
+    function: Callable[..., Result], *arrays: Any, batch_rank: int = 1, own_axes: int = 0
 ) -> Result:
     """Maps `function` over the first `batch_rank` axes, but for the last `own_axes` of those.
 
-    Under explicit sharding each device maps over its own rows, since gathers and loops in a row
-    can't tell by themselves that they need no communication.
+    Each of `arrays` may be a pytree. Under explicit sharding each device maps over its own rows,
+    since gathers and loops in a row can't tell by themselves that they need no communication.
     """
     for _ in range(batch_rank - own_axes):
         function = jax.vmap(function)
 
-    shardings = [jax.typeof(array).sharding for array in arrays]
+    shardings = [jax.typeof(array).sharding for array in jax.tree.leaves(arrays)]
     split = [sharding for sharding in shardings if any(sharding.spec)]
     if not split:
         return function(*arrays)

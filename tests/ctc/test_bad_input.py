@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jrnn
-from jrnn import ShapeError
+from jrnn import ShapeError, _checks
+from tests.ctc.batches import random_batch
 
 LOGITS, LABELS = np.zeros((2, 4, 3), np.float32), np.ones((2, 2), np.int32)
 GOOD = {
@@ -120,3 +121,20 @@ def test_narrow_integer_types_hold_for_many_classes_and_frames():
 
     losses = jax.jit(loss)(np.uint8([[299 - 256]]), np.int8([1]))
     np.testing.assert_allclose(losses, [np.log(300)], rtol=1e-6)
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_either_byte_order_gives_the_same(function):
+    values, names = (
+        GOOD | random_batch(2, 4, 3, 2)._asdict(),
+        inspect.signature(function).parameters,
+    )
+    given = {name: value for name, value in values.items() if name in names}
+    swapped = {name: value.astype(value.dtype.newbyteorder()) for name, value in given.items()}
+    chex.assert_trees_all_equal(function(**given), function(**swapped))
+
+
+def test_a_wide_integer_in_a_pytree_is_refused():
+    template = {"count": jax.ShapeDtypeStruct((), np.int32)}
+    with pytest.raises(ValueError, match=r"state\['count'\] holds 4294967297.*int32"):
+        _checks.tree("state", {"count": np.int64(2**32 + 1)}, template, "the cell", "")

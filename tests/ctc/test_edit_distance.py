@@ -1,6 +1,7 @@
 """Edit distance, against the textbook table."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
@@ -36,10 +37,25 @@ def test_equals_the_table_either_way_round(pairs):
         ([], [], 0),
         ([2**32 + 1], [1], 1),
         (np.uint8([255]), np.int8([-1]), 1),
+        (np.uint64([2**64 - 1]), np.int64([-1]), 1),
+        (np.uint64([2**63 - 1]), np.array([2**63 - 1], ">i8"), 0),
     ],
 )
 def test_one_pair(a, b, expected):
     assert jrnn.edit_distance(a, b) == expected
+
+
+@pytest.mark.parametrize(
+    ("wide", "narrow"),
+    [
+        (np.int64([2**32 + 1, 7]), np.int32([1, 7])),
+        (np.uint32([2**32 - 1, 7]), np.int32([-1, 7])),
+        (np.int64([-1, 7]), np.uint32([2**32 - 1, 7])),
+    ],
+)
+def test_entries_that_share_their_low_bits_differ_beside_a_jax_array(wide, narrow):
+    assert jrnn.edit_distance(wide, jnp.asarray(narrow)) == 1
+    assert jax.jit(lambda narrow: jrnn.edit_distance(narrow, wide))(narrow) == 1
 
 
 def test_long_rows():
