@@ -24,7 +24,7 @@ class SplitLog(NamedTuple):
         """Multiplies by a probability, and moves the fraction's excess to the whole part."""
         fraction = self.fraction + log_prob
         excess = jnp.round(fraction)
-        return SplitLog(self.whole + excess, jnp.where(excess == -jnp.inf, 0, fraction - excess))
+        return SplitLog(self.whole + excess, _difference(fraction, excess, excess == -jnp.inf))
 
     def plus(self, other: Self) -> tuple["SplitLog", Array]:
         """The sum of two probabilities, and the share of it that `other` gave."""
@@ -43,4 +43,9 @@ class SplitLog(NamedTuple):
         )
 
     def _minus(self, whole: Array) -> Array:
-        return self.fraction + jnp.where(self.whole == whole, 0, self.whole - whole)  # -inf too
+        return self.fraction + _difference(self.whole, whole, self.whole == whole)
+
+
+def _difference(first: Array, second: Array, is_zero: Array) -> Array:
+    """`first - second`, or 0. The NaN of -inf minus -inf, even if dropped, sets off NaN checks."""
+    return jnp.where(is_zero, 0, first) - jnp.where(is_zero, 0, second)
