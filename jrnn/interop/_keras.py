@@ -9,10 +9,13 @@ import jax.numpy as jnp
 from jrnn.cells import ElmanCell, GatedCell, GRUCell, LSTMCell
 from jrnn.cells._gated import Weights
 from jrnn.cells._layer import Layer, Params
-from jrnn.interop._weights import cell_params, read, unsupported_activation
+from jrnn.interop._subclasses import known_type
+from jrnn.interop._weights import cell_params, read
 from jrnn.recurrence import Bidirectional, Stack
 
 _MERGES = {"concat": "concat", "sum": "sum", "ave": "mean", "mul": "mul"}
+# Methods that a subclass may override without changing what the layer computes from its weights.
+_HARMLESS = ("build", "build_from_config", "compute_output_shape", "get_build_config", "get_config")
 
 # By their names in keras.activations. Those functions themselves work only on Keras's backend.
 _ACTIVATIONS: dict[str, Any] = {
@@ -34,6 +37,9 @@ _ACTIVATIONS: dict[str, Any] = {
     "silu": jax.nn.silu,
     "softplus": jax.nn.softplus,
     "softsign": jax.nn.soft_sign,
+    "sparse_plus": jax.nn.sparse_plus,
+    "sparse_sigmoid": jax.nn.sparse_sigmoid,
+    "squareplus": jax.nn.squareplus,
     "tanh": jnp.tanh,
 }
 
@@ -52,8 +58,8 @@ def from_keras(layer: Any) -> tuple[Layer, Params]:
         A cell, a `Bidirectional` or (for `StackedRNNCells`) a `Stack`, and its parameters.
 
     Raises:
-        ValueError: For `go_backwards`, input `dropout`, `merge_mode=None`, an LSTM or a GRU with
-            other activations than the defaults, and subclasses.
+        ValueError: For `go_backwards`, input `dropout`, `merge_mode=None`, an activation that
+            isn't one of Keras's elementwise functions, and subclasses that override the arithmetic.
 
     Examples:
         >>> import jrnn, keras
@@ -70,7 +76,7 @@ def from_keras(layer: Any) -> tuple[Layer, Params]:
             f"layer must be a Keras 3 layer, but is a {type(layer).__module__}."
             f"{type(layer).__name__}. Pass model.get_layer(name)."
         )
-    if type(layer) is not keras.layers.Bidirectional:
+    if not known_type(layer, [keras.layers.Bidirectional], _HARMLESS):
         return _convert(layer)
     if layer.merge_mode not in _MERGES:
         raise ValueError(
@@ -88,7 +94,7 @@ def from_keras(layer: Any) -> tuple[Layer, Params]:
 def _convert(layer: Any, *, backwards: bool = False) -> tuple[Layer, Params]:
     from keras import layers
 
-    if type(layer) in (layers.LSTM, layers.GRU, layers.SimpleRNN, layers.RNN):
+    if known_type(layer, [layers.LSTM, layers.GRU, layers.SimpleRNN, layers.RNN], _HARMLESS):
         if layer.go_backwards != backwards:
             raise ValueError(
                 f"{layer.name} has go_backwards={layer.go_backwards}, and so returns its outputs "
@@ -96,10 +102,10 @@ def _convert(layer: Any, *, backwards: bool = False) -> tuple[Layer, Params]:
                 "call jrnn.run with reverse=True, and flip the outputs in time."
             )
         return _convert(layer.cell)
-    if type(layer) is layers.StackedRNNCells:
+    if known_type(layer, [layers.StackedRNNCells], _HARMLESS):
         cells, params = zip(*map(_convert, layer.cells), strict=True)
         return Stack(cells), params
-    if type(layer) in (layers.LSTMCell, layers.GRUCell, layers.SimpleRNNCell):
+    if known_type(layer, [layers.LSTMCell, layers.GRUCell, layers.SimpleRNNCell], _HARMLESS):
         return _convert_cell(layer)
     raise ValueError(
         f"{type(layer).__name__} is not one of Keras's own recurrent layers, so its equations are "
@@ -127,11 +133,10 @@ def _convert_cell(source: Any) -> tuple[GatedCell, Weights]:
     biases, order = [weight("bias")] if source.use_bias else [], None
     cell: GatedCell
     if isinstance(source, keras.layers.SimpleRNNCell):
-        cell = ElmanCell(source.units, activation=_activation(source.activation), **options)
+        cell = ElmanCell(source.units, activation=_activation(source, "activation"), **options)
     else:
-        for option, expected in (("activation", "tanh"), ("recurrent_activation", "sigmoid")):
-            if getattr(source, option) is not getattr(keras.activations, expected):
-                raise unsupported_activation(option, getattr(source, option), expected)
+        options["state_activation"] = _activation(source, "activation")
+        options["gate_activation"] = _activation(source, "recurrent_activation")
         if isinstance(source, keras.layers.LSTMCell):
             cell = LSTMCell(source.units, **options)
         else:
@@ -142,14 +147,17 @@ def _convert_cell(source: Any) -> tuple[GatedCell, Weights]:
     return cell, cell_params(cell, *kernels, *biases, order=order)
 
 
-def _activation(function: Any) -> Any:
+def _activation(cell: Any, option: str) -> Any:
     import keras
 
+    function = getattr(cell, option)
     for name, ours in _ACTIVATIONS.items():
         if function is getattr(keras.activations, name, None):
             return ours
+    field = "gate_activation" if option == "recurrent_activation" else "state_activation"
     raise ValueError(
-        f"activation is {getattr(function, '__name__', function)}, which has no known twin in JAX. "
-        "Set layer.cell.activation = keras.activations.tanh, convert, and put your own function "
-        "in with dataclasses.replace(cell, activation=...)."
+        f"{option} is {getattr(function, '__name__', function)}, which has no known twin in JAX. "
+        f"Set layer.cell.{option} = keras.activations.tanh, convert, and put your own function in "
+        "with dataclasses.replace(cell, "
+        f"{option if isinstance(cell, keras.layers.SimpleRNNCell) else field}=...)."
     )

@@ -56,3 +56,10 @@ def activations(
         is_plain = not arguments and clip is None
         functions.append(function if is_plain else Activation(name.lower(), tuple(arguments), clip))
     return functions
+
+
+def is_symmetric(function: Any) -> bool:
+    """Whether one of these functions has f(-x) = 1 - f(x)."""
+    if isinstance(function, Activation):
+        return function.name in ("affine", "hardsigmoid") and function.arguments[1] == 0.5
+    return function is jax.nn.sigmoid

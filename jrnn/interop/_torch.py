@@ -20,6 +20,8 @@ from jrnn.recurrence import Bidirectional, Stack
 _KEY = re.compile(
     r"(?P<prefix>.*)(?P<name>(weight|bias)_(ih|hh|hr))(_l(?P<layer>\d{1,4})(?P<reverse>_reverse)?)?"
 )
+# A weight's name with more after it, as weight dropout, pruning and normalisation write it.
+_DERIVED_KEY = re.compile(r"(?P<prefix>.*)(weight|bias)_(ih|hh|hr)\w+")
 # What DataParallel, DistributedDataParallel and torch.compile add to a module's path.
 _WRAPPERS = ("module", "_orig_mod")
 _NONLINEARITIES: dict[str, Any] = {"tanh": jnp.tanh, "relu": jax.nn.relu}
@@ -31,7 +33,8 @@ def from_torch(
     """Converts the state dict of a PyTorch `LSTM`, `GRU` or `RNN`, or of one of their cells.
 
     Layers, directions, projections and biases are read from the keys and the shapes. A state dict
-    doesn't record `batch_first` or `dropout`. 16-bit weights become float32.
+    doesn't record `batch_first` or `dropout`. 16-bit and quantised weights become float32. Under
+    weight dropout, as in fastai's AWD-LSTM, `weight_hh_l0_raw` is read in place of `weight_hh_l0`.
 
     Args:
         state_dict: Names to tensors or NumPy arrays, such as `weight_ih_l0 [G·H, D]`.
@@ -59,7 +62,7 @@ def from_torch(
         )
     _checks.option("nonlinearity", nonlinearity, (None, *_NONLINEARITIES))
     prefix = _find_module(state_dict, prefix)
-    tensors = {key: value for key, value in state_dict.items() if str(key).startswith(prefix)}
+    tensors = _module_tensors(state_dict, prefix)
     layout = _key_layout(tensors, prefix)
     arrays = {key: _to_numpy(key, value) for key, value in tensors.items()}
 
@@ -80,23 +83,54 @@ def _find_module(state_dict: Mapping[str, Any], prefix: str) -> str:
     if not isinstance(prefix, str):
         raise TypeError(f"prefix must be a string, but is {_checks.describe(prefix)}.")
 
-    def path(text: str) -> list[str]:
-        return [part for part in text.split(".") if part and part not in _WRAPPERS]
-
-    found = sorted({match["prefix"] for key in state_dict if (match := _KEY.fullmatch(str(key)))})
+    found = _module_prefixes(state_dict)
+    if any("_all_weight_values" in str(key) for key in state_dict) and not found:
+        raise ValueError(
+            "state_dict holds the packed weights of a quantised module. "
+            "Pass module.get_weight() | module.get_bias() in its place."
+        )
     if not found:
         raise ValueError(
             "state_dict has no key like 'weight_ih_l0' or 'weight_ih'. Its keys are "
             f"{listed(state_dict) or 'none'}. If it is a whole checkpoint, pass the model's part."
         )
     matches = [each for each in found if each in (prefix, f"{prefix}.")]
-    matches = matches or [each for each in found if path(each) == path(prefix)]
+    matches = matches or [each for each in found if _path(each) == _path(prefix)]
     if len(matches) != 1:
         raise ValueError(
             f"prefix={prefix!r} doesn't pick one recurrent module of state_dict. "
             f"Pass one of {listed(found)} as prefix."
         )
     return matches[0]
+
+
+def _module_prefixes(state_dict: Mapping[str, Any]) -> list[str]:
+    return sorted({match["prefix"] for key in state_dict if (match := _KEY.fullmatch(str(key)))})
+
+
+def _path(prefix: str) -> list[str]:
+    return [part for part in prefix.split(".") if part and part not in _WRAPPERS]
+
+
+def _module_tensors(state_dict: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """The module's entries, and those that a wrapper around it keeps of its weights.
+
+    Weight dropout trains `NAME_raw`, and leaves in `NAME` a copy with entries dropped, or nothing.
+    Any other such entry stays under its own key, and so is refused as surplus.
+    """
+    tensors = {key: value for key, value in state_dict.items() if str(key).startswith(prefix)}
+    other_modules = set(_module_prefixes(state_dict)) - {prefix}
+    for key, value in state_dict.items():
+        match = _DERIVED_KEY.fullmatch(str(key))
+        if not match or match["prefix"] in other_modules or not prefix.startswith(match["prefix"]):
+            continue
+        if key.endswith("_raw") and _path(match["prefix"]) == _path(prefix):
+            tensors.pop(key, None)
+            key = prefix + key.removeprefix(match["prefix"]).removesuffix("_raw")
+        elif _KEY.fullmatch(key):
+            continue
+        tensors[key] = value
+    return tensors
 
 
 def _key_layout(keys: Mapping[str, Any], prefix: str) -> list[list[dict[str, str]]]:
@@ -115,7 +149,10 @@ def _key_layout(keys: Mapping[str, Any], prefix: str) -> list[list[dict[str, str
         [{name: prefix + name + layer + direction for name in names} for direction in directions]
         for layer in layers
     ]
-    fix = "Pass one whole recurrent module, without pruning or weight normalisation."
+    fix = (
+        "Pass one whole recurrent module. If it is pruned or reparametrised, first store each "
+        "weight that it computes under the plain name, as torch.nn.utils.prune.remove does."
+    )
     check_keys("state_dict", keys, jax.tree.leaves(layout), fix)
     return layout
 
@@ -124,6 +161,8 @@ def _to_numpy(key: str, value: Any) -> Any:
     torch = sys.modules.get("torch")  # a tensor can exist only if its maker is imported
     if torch is None or not isinstance(value, torch.Tensor):
         return value
+    if value.is_quantized:
+        value = value.dequantize()
     if not value.is_floating_point() or value.is_meta:
         raise ValueError(
             f"{key} must hold floating-point values, but is {value.dtype} on {value.device}. "
@@ -281,7 +320,7 @@ def _torch_form(cell: Any) -> tuple[Any, ...]:
     return type(cell), cell.hidden_size, cell.output_size, cell.use_bias, activation
 
 
-def _write_cell(cell: GatedCell, weights: Weights) -> dict[str, np.ndarray]:
+def _write_cell(cell: GatedCell, weights: Weights) -> dict[str, Any]:
     own = {name: read(name, value, rank=value.ndim) for name, value in weights.items()}
     arrays = {"weight_ih": own["input_kernel"].T, "weight_hh": own["recurrent_kernel"].T}
     if cell.use_bias:

@@ -1,24 +1,30 @@
-"""What the formats share: reading arrays, and putting their gates in jrnn's order."""
+"""What the formats share: reading arrays, and putting their gates in jrnn's order.
 
-from collections.abc import Collection
+Concrete weights stay in NumPy, which compiles nothing. Traced ones, under `jit`, stay traced.
+"""
+
+from collections.abc import Collection, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jrnn import _checks
-from jrnn._checks import Shape
+from jrnn._checks import AnyArray, Shape
 from jrnn._errors import ShapeError
 from jrnn.cells import GatedCell, GRUCell
 from jrnn.cells._gated import Weights
+from jrnn.cells._mgu import MGUCell
 
 # One letter a gate, by the number of gates. A format describes its own order in these letters.
-GATE_ORDER = {1: "h", 3: "rzn", 4: "ifgo"}
+GATE_ORDER = {1: "h", 2: "fn", 3: "rzn", 4: "ifgo"}
 
 
-def read(name: str, value: Any, *, rank: int) -> np.ndarray:
-    """A weight in NumPy. 16-bit types are widened, so that adding two biases rounds nothing."""
-    array = np.asarray(_checks.array(name, value))
+def read(name: str, value: Any, *, rank: int) -> AnyArray:
+    """A checked weight. 16-bit types are widened, so that adding two biases rounds nothing."""
+    array = _checks.array(name, value)
+    array = array if isinstance(array, jax.core.Tracer) else np.asarray(array)
     if not jnp.issubdtype(array.dtype, jnp.floating):
         raise ValueError(
             f"{name} must be floating point, but has type {array.dtype}. "
@@ -29,7 +35,7 @@ def read(name: str, value: Any, *, rank: int) -> np.ndarray:
     return array if array.dtype == np.float64 else array.astype(np.float32)
 
 
-def read_shaped(name: str, value: Any, shape: Shape, because: str) -> np.ndarray:
+def read_shaped(name: str, value: Any, shape: Shape, because: str) -> AnyArray:
     """`read`, for a weight whose shape follows from what `because` says."""
     array = read(name, value, rank=len(shape))
     _checks.shape(name, array, shape, f"{because}, so it must be {shape}", "Check the source.")
@@ -52,23 +58,23 @@ def listed(names: Collection[str], most: int = 6) -> str:
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 
-def unsupported_activation(option: str, given: Any, expected: str) -> ValueError:
-    """The error for an LSTM or a GRU with functions other than sigmoid and tanh."""
-    return ValueError(
-        f"{option} is {getattr(given, '__name__', given)}, but jrnn's LSTM and GRU use {expected} "
-        "there. Write these equations as a jrnn.GatedCell."
-    )
+def join(blocks: Sequence[AnyArray]) -> AnyArray:
+    """Concatenates weights along their last axis."""
+    if any(isinstance(block, jax.core.Tracer) for block in blocks):
+        with jax.numpy_dtype_promotion("standard"):
+            return jnp.concatenate(blocks, axis=-1)
+    return np.concatenate(blocks, axis=-1)
 
 
 def cell_params(
     cell: GatedCell,
-    input_kernel: np.ndarray,
-    recurrent_kernel: np.ndarray,
-    input_bias: np.ndarray | None = None,
-    recurrent_bias: np.ndarray | None = None,
+    input_kernel: AnyArray,
+    recurrent_kernel: AnyArray,
+    input_bias: AnyArray | None = None,
+    recurrent_bias: AnyArray | None = None,
     *,
     order: str | None = None,
-    **others: np.ndarray,
+    **others: AnyArray,
 ) -> Weights:
     """The parameters of `cell`, from arrays whose last axis holds the gates.
 
@@ -81,22 +87,30 @@ def cell_params(
         order: The gates of these arrays in the letters of `GATE_ORDER`, if they differ from it.
         **others: Further parameters, which have no gates.
     """
-    own_order = GATE_ORDER[cell.num_gates]
+    own_order, units = GATE_ORDER[cell.num_gates], cell.hidden_size
+    starts = [(order or own_order).index(letter) * units for letter in own_order]
 
-    def reorder(array: np.ndarray) -> np.ndarray:
-        gates = dict(zip(order or own_order, np.split(array, cell.num_gates, axis=-1), strict=True))
-        return np.concatenate([gates[letter] for letter in own_order], axis=-1)
+    def reorder(array: AnyArray) -> AnyArray:
+        return join([array[..., start : start + units] for start in starts])
 
     params = {"input_kernel": reorder(input_kernel), "recurrent_kernel": reorder(recurrent_kernel)}
     if input_bias is not None:
-        second = np.zeros_like(input_bias) if recurrent_bias is None else reorder(recurrent_bias)
-        if isinstance(cell, GRUCell) and cell.reset_after:  # r scales this part, so it stays apart
-            params["candidate_bias"] = second[-cell.hidden_size :].copy()
-            second[-cell.hidden_size :] = 0
-        params["bias"] = reorder(input_bias) + second
+        params["bias"] = reorder(input_bias)
+    if recurrent_bias is not None:
+        second = reorder(recurrent_bias)
+        if _resets_candidate_bias(cell):  # a gate scales this part, so it stays apart
+            params["candidate_bias"] = second[-units:]
+            second = join([second[:-units], np.zeros(units, second.dtype)])
+        params["bias"] = params["bias"] + second
     return {name: jnp.asarray(value) for name, value in (params | others).items()}
 
 
-def peepholes(*vectors: np.ndarray) -> dict[str, Any]:
+def _resets_candidate_bias(cell: GatedCell) -> bool:
+    if isinstance(cell, MGUCell):
+        return cell.reset_gate
+    return isinstance(cell, GRUCell) and cell.reset_after
+
+
+def peepholes(*vectors: AnyArray) -> dict[str, Any]:
     """The LSTM's parameters for the peepholes of i, f and o, given in that order."""
     return dict(zip(("input_peephole", "forget_peephole", "output_peephole"), vectors, strict=True))

@@ -9,6 +9,7 @@ from flax import nnx, serialization
 from scipy.special import expit
 
 import jrnn
+from jrnn.cells._mgu import MGUCell
 from tests.interop.arrays import XS, normal, random_params, randomized
 from tests.support import assert_close
 
@@ -56,6 +57,11 @@ LAYERS = [
     (jrnn.GRUCell(4, use_bias=False), {"input_kernel": (3, 12), "recurrent_kernel": (4, 12)}, H),
     (jrnn.GRUCell(4, layer_norm=True), GRU | {"input_scale": (12,), "recurrent_scale": (12,)}, H),
     (jrnn.ElmanCell(4), ELMAN, H),
+    (
+        MGUCell(4),
+        {"input_kernel": (3, 8), "recurrent_kernel": (4, 8), "bias": (8,), "candidate_bias": (4,)},
+        H,
+    ),
     (
         jrnn.LMUCell(4, order=5, theta=9.0, memory_size=2),
         ELMAN

@@ -1,10 +1,10 @@
 """from_flax, against Flax's own cells."""
 
 import functools
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -14,12 +14,16 @@ from jrnn.interop import from_flax
 from tests.interop.arrays import BATCH, INPUTS, UNITS, XS, normal, randomized
 from tests.support import assert_close
 
+OTHER_FUNCTIONS = {"gate_fn": nn.hard_sigmoid, "activation_fn": nn.relu}
+
 every_cell = pytest.mark.parametrize(
     ("name", "options"),
     [
         ("LSTMCell", {}),
         ("OptimizedLSTMCell", {}),
         ("GRUCell", {}),
+        ("LSTMCell", OTHER_FUNCTIONS),
+        ("GRUCell", OTHER_FUNCTIONS),
         ("SimpleCell", {}),
         ("SimpleCell", {"residual": True, "activation_fn": jax.nn.silu}),
     ],
@@ -64,6 +68,68 @@ def test_nnx(name, options):
     assert_same_results(name, lambda carry, x: cell(carry, x), *from_flax(cell))
 
 
+@pytest.mark.parametrize("options", [{}, {"reset_gate": False} | OTHER_FUNCTIONS])
+def test_the_minimal_gated_unit(options, implementation):
+    cell, variables = linen_cell("MGUCell", **options)
+    h, ys = jax.lax.scan(functools.partial(cell.apply, variables), carry_of(""), XS.swapaxes(0, 1))
+    converted = from_flax(cell, variables["params"])
+    results = jrnn.run(*converted, XS, carry_of(""), implementation=implementation)
+    assert_close(results, (h, ys.swapaxes(0, 1)))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("LSTMCell", {}), ("GRUCell", {}), ("SimpleCell", {"residual": True})]
+)
+def test_an_ensemble_is_converted_under_jit_vmap_and_grad(name, options):
+    cell, variables = linen_cell(name, **options)
+    ensemble = jax.tree.map(lambda leaf: np.stack([leaf, -leaf]), variables["params"])
+
+    def ours(params):
+        return jrnn.run(*from_flax(cell, params), XS)[1].sum()
+
+    def theirs(params):
+        return nn.RNN(cell).apply({"params": {"cell": params}}, XS).sum()
+
+    assert_close(*(jax.jit(jax.vmap(jax.grad(loss)))(ensemble) for loss in (ours, theirs)))
+
+
+def test_an_nnx_cell_is_converted_under_jit():
+    cell = nnx_cell("GRUCell")
+    assert_close(nnx.jit(lambda cell: from_flax(cell)[1])(cell), from_flax(cell)[1], 0)
+
+
+def test_a_subclass_may_change_defaults():
+    class LinenRelu(nn.GRUCell):
+        activation_fn: Callable = nn.relu
+
+    class NNXRelu(nnx.GRUCell):
+        def __init__(self, rngs):
+            super().__init__(INPUTS, UNITS, activation_fn=nn.relu, rngs=rngs)
+
+    expected = jrnn.GRUCell(UNITS, state_activation=nn.relu)
+    assert from_flax(LinenRelu(UNITS), linen_cell("GRUCell")[1]["params"])[0] == expected
+    assert from_flax(NNXRelu(nnx.Rngs(0)))[0] == expected
+
+
+class Doubled(nn.GRUCell):
+    def __call__(self, carry, inputs):
+        return super().__call__(carry, 2 * inputs)
+
+
+class StartsAtOne(nn.GRUCell):
+    def initialize_carry(self, rng, input_shape):
+        return super().initialize_carry(rng, input_shape) + 1
+
+
+def test_refuses_an_nnx_cell_with_parts_of_its_own():
+    with pytest.raises(ValueError, match="activation has the parameters 'activation_fn/negative"):
+        from_flax(nnx.SimpleCell(INPUTS, UNITS, activation_fn=nnx.PReLU(), rngs=nnx.Rngs(0)))
+    cell = nnx_cell("SimpleCell")
+    cell.dense_h = nnx.Sequential(cell.dense_h, nnx.relu)
+    with pytest.raises(ValueError, match=r"dense_h is not an nnx\.Linear"):
+        from_flax(cell)
+
+
 def test_bound_frozen_and_partitioned_parameters():
     cell, variables = linen_cell("GRUCell")
     params = variables["params"]
@@ -77,15 +143,13 @@ def test_bound_frozen_and_partitioned_parameters():
 @pytest.mark.parametrize(
     ("cell", "message"),
     [
-        (nn.GRUCell(UNITS, gate_fn=nn.hard_sigmoid), "gate_fn is hard_sigmoid"),
-        (nn.GRUCell(UNITS, activation_fn=nn.relu), "activation_fn is relu"),
         (nn.GRUCell(UNITS, carry_init=nn.initializers.ones), "carry_init"),
         (nn.GRUCell(UNITS + 1), r"ir/kernel has shape \(3, 4\).*5 features"),
         (nn.LSTMCell(UNITS), "lacks 'ii/kernel'.*surplus"),
-        (nn.MGUCell(UNITS), "MGUCell"),
         (nn.ConvLSTMCell(UNITS, (3,)), "ConvLSTMCell"),
         (nn.RNN(nn.GRUCell(UNITS)), r"rnn\.cell"),
-        (type("GRUCell", (nn.GRUCell,), {})(UNITS), "Flax's own"),
+        (Doubled(UNITS), "Doubled overrides '__call__'"),
+        (StartsAtOne(UNITS), "overrides 'initialize_carry'"),
     ],
 )
 def test_refuses_cells(cell, message):
@@ -101,5 +165,3 @@ def test_refuses_misplaced_params():
         from_flax(cell, variables)
     with pytest.raises(ValueError, match="NNX cell holds its own"):
         from_flax(nnx_cell("SimpleCell"), variables["params"])
-    with pytest.raises(ValueError, match="activation_fn is sin"):
-        from_flax(nnx_cell("GRUCell", activation_fn=jnp.sin))

@@ -85,6 +85,33 @@ def test_a_module_is_found_inside_a_larger_model(stored, given):
     assert_same(converted, from_torch(state_dict()))
 
 
+@pytest.mark.parametrize("keeps_a_copy", [True, False])
+@pytest.mark.parametrize(
+    ("stored", "raw", "given"),
+    [
+        ("module.", "", ""),
+        ("rnns.0.module.", "rnns.0.", "rnns.0"),
+        ("rnns.0.module.", "rnns.0.", "rnns.0.module."),
+        ("rnns.0.module.", "rnns.0.module.", "rnns.0."),
+        ("", "", ""),
+    ],
+)
+def test_weight_dropout_gives_the_raw_matrix(stored, raw, given, keeps_a_copy):
+    source = state_dict(prefix=stored)
+    source[f"{raw}weight_hh_l0_raw"] = matrix = source.pop(f"{stored}weight_hh_l0")
+    if keeps_a_copy:
+        source[f"{stored}weight_hh_l0"] = 2 * matrix * (matrix > 0)
+    if given:  # the next layer's is not this one's
+        source["rnns.1.weight_hh_l0_raw"] = -matrix
+    assert_same(from_torch(source, prefix=given), from_torch(state_dict()))
+
+
+def test_traced_weights_are_converted():
+    source = state_dict(3)
+    converted = jax.jit(lambda source: from_torch(source)[1])(source)
+    jax.tree.map(np.testing.assert_array_equal, converted, from_torch(source)[1])
+
+
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 def test_half_precision_is_widened_before_biases_are_added(dtype):
     half = {key: value.astype(dtype) for key, value in state_dict().items()}
@@ -112,6 +139,9 @@ def test_double_precision_is_kept_where_jax_allows_it():
         (state_dict(1, ["_l0", "_l2"]), {}, "lacks.*'weight_ih_l1'"),
         (state_dict(1, ["_l0", "_l0_reverse", "_l1"]), {}, "lacks.*'weight_hh_l1_reverse'"),
         (state_dict() | {"weight_hh_l0_mask": normal(2)}, {}, "surplus 'weight_hh_l0_mask'"),
+        (state_dict(prefix="module.") | {"weight_hh_l0_g": 1}, {}, "surplus 'weight_hh_l0_g'"),
+        (state_dict(prefix="a.") | {"weight_hh_l0_raw": 1}, {"prefix": "a"}, "surplus '.*_raw'"),
+        ({"_all_weight_values.0.param": None}, {}, r"quantised.*get_weight\(\)"),
         (state_dict() | {"head.weight": normal(2)}, {}, "surplus 'head.weight'"),
         (state_dict(4, ["_l0", ""]), {}, "surplus 'weight_ih'"),
         (state_dict(4, ["_l0", "_l1"]), {}, r"weight_ih_l1 has shape \(16, 3\).*\(16, 4\)"),

@@ -32,7 +32,26 @@ def built(layer):
     return layer
 
 
+@keras.saving.register_keras_serializable("tests")  # Bidirectional copies its layer
+class Keras2LSTM(layers.LSTM):
+    """What it takes to load a file from Keras 2."""
+
+    def __init__(self, *arguments, time_major=False, **options):
+        super().__init__(*arguments, **options)
+
+    def get_config(self):
+        return super().get_config() | {"time_major": False}
+
+
 LAYERS = {
+    "a subclass": lambda: layers.Bidirectional(Keras2LSTM(UNITS, **ALL)),
+    "a subclass of a cell": lambda: layers.RNN(type("Cell", (layers.GRUCell,), {})(UNITS), **ALL),
+    "lstm, relu": lambda: layers.LSTM(UNITS, activation="relu", **ALL),
+    "lstm, hard gates": lambda: layers.LSTM(UNITS, recurrent_activation="hard_sigmoid", **ALL),
+    "gru, others": lambda: layers.GRU(UNITS, "elu", "hard_sigmoid", **ALL),
+    "gru, others, reset before": lambda: layers.GRU(
+        UNITS, None, "softsign", reset_after=False, **ALL
+    ),
     "lstm": lambda: layers.LSTM(UNITS, **ALL),
     "lstm, no bias": lambda: layers.LSTM(UNITS, use_bias=False, **ALL),
     "lstm, recurrent dropout": lambda: layers.LSTM(UNITS, recurrent_dropout=0.25, **ALL),
@@ -97,21 +116,33 @@ def test_the_advice_for_go_backwards_and_dropout_works():
     assert_close(ys[:, ::-1], expected)
 
 
-class OwnLSTM(layers.LSTM):
-    pass
+class OwnStart(layers.LSTM):
+    def get_initial_state(self, batch_size):
+        return [state + 1 for state in super().get_initial_state(batch_size)]
+
+
+class OwnStep(layers.GRUCell):
+    def call(self, inputs, states, training=False):
+        return super().call(2 * inputs, states, training)
+
+
+class OwnMerge(layers.Bidirectional):
+    def call(self, sequences):
+        return -super().call(sequences)
 
 
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: layers.LSTM(UNITS, activation="relu"), "activation is relu"),
-        (lambda: layers.GRU(UNITS, recurrent_activation="hard_sigmoid"), "recurrent_activation"),
+        (lambda: layers.LSTM(UNITS, activation="softmax"), "is softmax.*state_activation="),
+        (lambda: layers.GRU(UNITS, recurrent_activation=abs), "is abs.*gate_activation="),
         (lambda: layers.SimpleRNN(UNITS, activation=lambda x: x), "activation is <lambda>"),
         (lambda: layers.LSTM(UNITS, go_backwards=True), "go_backwards=True"),
         (lambda: layers.LSTM(UNITS, dropout=0.2), "dropout=0.2"),
         (lambda: layers.Bidirectional(layers.GRU(UNITS), merge_mode=None), "merge_mode=None"),
-        (lambda: layers.Bidirectional(layers.GRU(UNITS, activation="elu")), "activation is elu"),
-        (lambda: OwnLSTM(UNITS), "OwnLSTM"),
+        (lambda: OwnStart(UNITS), "OwnStart overrides 'get_initial_state'.*plain LSTM"),
+        (lambda: layers.RNN(OwnStep(UNITS)), "OwnStep overrides 'call'"),
+        (lambda: OwnMerge(layers.GRU(UNITS)), "OwnMerge overrides 'call'"),
         (lambda: layers.Dense(UNITS), "Dense"),
     ],
 )

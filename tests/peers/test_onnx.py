@@ -1,61 +1,18 @@
 """from_onnx, against onnxruntime."""
 
-import io
+import re
 
-import jax
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
-import torch
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import jrnn
-from jrnn.interop import from_onnx
+from jrnn.interop import from_onnx, onnx_nodes
 from tests.interop.arrays import BATCH, INPUTS, LENGTHS, UNITS, XS, normal
+from tests.peers.onnx_models import ROLES, X, assert_same, declared, make_model, run_onnx
 from tests.support import assert_close
-
-ROLES = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
-GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
-X = XS.swapaxes(0, 1)
-
-
-def declared(name, dtype=np.float32):
-    return helper.make_tensor_value_info(
-        name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), None
-    )
-
-
-def make_model(kind, *, stored="WRB", feeds=None, constants=None, **attributes):
-    """A model of one node, with random `stored` weights, inputs `feeds` and further `constants`."""
-    count = 2 if attributes.get("direction") == "bidirectional" else 1
-    width = GATES[kind] * UNITS
-    shapes = {"W": (width, INPUTS), "R": (width, UNITS), "B": (2 * width,), "P": (3 * UNITS,)}
-    arrays = {role: normal(count, *shapes[role], seed=ord(role)) for role in stored}
-    arrays |= constants or {}
-    feeds = feeds or {"X": X}
-    inputs = [
-        role if role in arrays | feeds else "" for role in ROLES[: 8 if kind == "LSTM" else 6]
-    ]
-    outputs = ["Y", "Y_h", "Y_c"][: 3 if kind == "LSTM" else 2]
-    graph = helper.make_graph(
-        [helper.make_node(kind, inputs, outputs, "rnn", **{"hidden_size": UNITS} | attributes)],
-        "one node",
-        [declared(name, value.dtype) for name, value in feeds.items()],
-        [declared(name) for name in outputs],
-        [numpy_helper.from_array(value, name) for name, value in arrays.items()],
-    )
-    return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 14)])
-
-
-def run_onnx(model, feeds):
-    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
-
-
-def assert_same(converted, expected):
-    assert converted[0] == expected[0]
-    jax.tree.map(np.testing.assert_array_equal, converted[1], expected[1])
 
 
 def check(kind, **options):
@@ -102,6 +59,23 @@ def test_directions(kind, options, direction):
         ("LSTM", {"input_forget": 1}),
         ("LSTM", {"input_forget": 1, "stored": "WRBP", "direction": "bidirectional"}),
         ("LSTM", {"activations": ["Sigmoid", "Tanh", "Tanh"]}),
+        ("LSTM", {"activations": ["HardSigmoid", "Relu", "Relu"], "stored": "WRBP"}),
+        ("LSTM", {"activations": ["HardSigmoid", "Tanh", "Tanh"], "input_forget": 1}),
+        (
+            "LSTM",
+            {
+                "activations": ["HardSigmoid", "Elu", "Elu", "Sigmoid", "Softsign", "Softsign"],
+                "activation_alpha": [0.4, 0.7, 0.7],
+                "activation_beta": [0.3],
+                "direction": "bidirectional",
+            },
+        ),
+        ("GRU", {"activations": ["HardSigmoid", "Relu"]}),
+        ("GRU", {"activations": ["HardSigmoid", "Softsign"], "linear_before_reset": 1}),
+        (
+            "GRU",
+            {"activations": ["Sigmoid", "Relu", "Softsign", "Tanh"], "direction": "bidirectional"},
+        ),
         ("GRU", {"stored": "WR", "linear_before_reset": 1}),
         ("RNN", {"stored": "WR"}),
         ("RNN", {"clip": 0.5}),
@@ -174,46 +148,58 @@ def test_a_node_inside_a_local_function():
     assert_same(from_onnx(model), expected)
 
 
-def exported(module, **options):
-    file = io.BytesIO()
-    axes = {"input_names": ["X"], "dynamic_axes": {"X": [0, 1]}}
-    torch.onnx.export(module, (torch.tensor(X),), file, dynamo=False, **axes, **options)
-    return onnx.load_from_string(file.getvalue())
-
-
-exporter_warnings = pytest.mark.filterwarnings(
-    "ignore::DeprecationWarning", "ignore::UserWarning", "ignore::torch.jit.TracerWarning"
-)
-
-
-@exporter_warnings
-@pytest.mark.parametrize("folded", [True, False])
-@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
-def test_a_stack_exported_by_pytorch(kind, folded):
-    torch.manual_seed(0)
-    module = getattr(torch.nn, kind)(INPUTS, UNITS, num_layers=2, bidirectional=True)
-    model = exported(module, do_constant_folding=folded)
-    names = [node.name for node in model.graph.node if node.op_type == kind]
-    layers, params = zip(*(from_onnx(model, node=name) for name in names), strict=True)
-    _, ys = jrnn.run(jrnn.Stack(layers), params, X, time_major=True)
-    assert_close(ys, run_onnx(model, {"X": X})[0])
-    with pytest.raises(ValueError, match=f"Pass one of '{names[0]}', '{names[1]}' as node"):
+def test_every_node_is_listed_under_a_name_that_picks_it():
+    model = make_model("GRU")
+    template = model.graph.node.pop()
+    for index, name in enumerate([*"abcdefghij", "", "", "twin", "twin"]):
+        model.graph.initializer.append(
+            numpy_helper.from_array(normal(1, 12, index + 1), f"W{index}")
+        )
+        model.graph.node.append(
+            helper.make_node(
+                "GRU", ["X", f"W{index}", "R"], ["", f"h{index}"], name, hidden_size=UNITS
+            )
+        )
+    names = onnx_nodes(model.SerializeToString())
+    assert names == [*"abcdefghij", "h10", "h11", "h12", "h13"]
+    sizes = [len(from_onnx(model, node=name)[1]["input_kernel"]) for name in names]
+    assert sizes == list(range(1, 15))
+    with pytest.raises(ValueError, match=r"8 more as node\. interop\.onnx_nodes"):
         from_onnx(model)
 
+    del model.graph.node[:]
+    assert onnx_nodes(model) == []
+    branch = helper.make_graph([template], "branch", [], [declared("Y")])
+    model.graph.node.append(
+        helper.make_node("If", ["c"], ["Z"], then_branch=branch, else_branch=branch)
+    )
+    assert onnx_nodes(model) == ["rnn#0", "rnn#1"]
+    assert_same(from_onnx(model, node="rnn#1"), from_onnx(make_model("GRU")))
 
-@exporter_warnings
-def test_a_learned_initial_state_is_not_dropped():
-    class Learned(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.gru = torch.nn.GRU(INPUTS, UNITS)
-            self.start = torch.nn.Parameter(torch.ones(1, 1, UNITS))
 
-        def forward(self, xs):
-            return self.gru(xs, self.start.expand(1, xs.shape[1], UNITS))
+def test_weights_behind_a_dequantize_node():
+    model, integers = make_model("GRU"), np.int8(100 * normal(1, 12, INPUTS).clip(-1, 1))
+    stored = {"integers": integers, "scale": np.float32(0.01), "zero": np.int8(3)}
+    model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in stored.items())
+    model.graph.node[0].input[1] = "floats"
+    model.graph.node.insert(0, helper.make_node("DequantizeLinear", list(stored), ["floats"]))
+    _, ys = jrnn.run(*from_onnx(model), X, time_major=True)
+    assert_close(ys, run_onnx(model, {"X": X})[0][:, 0])
 
-    with pytest.raises(ValueError, match="initial_h"):
-        from_onnx(exported(Learned()))
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("LSTM", {"clip": 3.0}),
+        ("LSTM", {"activations": ["Sigmoid", "Relu", "Tanh"]}),
+        ("GRU", {"clip": 3.0}),
+    ],
+)
+def test_a_refusal_says_how_to_get_the_weights(kind, options):
+    model = make_model(kind, **options)
+    with pytest.raises(ValueError, match=re.escape(f"ignore={list(options)}")):
+        from_onnx(model)
+    assert_same(from_onnx(model, ignore=list(options)), from_onnx(make_model(kind)))
 
 
 @pytest.mark.parametrize(
@@ -221,7 +207,7 @@ def test_a_learned_initial_state_is_not_dropped():
     [
         ("LSTM", {"clip": 3.0}, "clip=3.0"),
         ("GRU", {"clip": 3.0}, "clip=3.0"),
-        ("LSTM", {"activations": ["HardSigmoid", "Tanh", "Tanh"]}, "activations is.*HardSigmoid"),
+        ("LSTM", {"activations": ["Softsign", "Tanh", "Tanh"], "input_forget": 1}, "input_forget"),
         ("GRU", {"activations": ["Sigmoid"]}, "activations is.*needs 2"),
         ("RNN", {"activations": ["Swish"]}, "activations holds 'Swish'"),
         ("RNN", {"activations": ["ScaledTanh"]}, "activation_alpha"),
@@ -246,6 +232,13 @@ def test_refuses_models():
         from_onnx(model, node="other")
     with pytest.raises(TypeError, match=r"node\.name"):
         from_onnx(model, node=model.graph.node[0])
+    with pytest.raises(TypeError, match="ignore must be a list"):
+        from_onnx(model, ignore="clip")
+    with pytest.raises(ValueError, match="each name in ignore must be one of"):
+        from_onnx(model, ignore=["W"])
+    model.graph.node[0].input.append("c0")
+    with pytest.raises(ValueError, match="inputs 'c0', beyond an ONNX RNN's"):
+        from_onnx(model)
     with pytest.raises(TypeError, match="ModelProto"):
         from_onnx(model.graph)
     with pytest.raises(ValueError, match="not an ONNX file"):
@@ -253,3 +246,11 @@ def test_refuses_models():
     model.graph.node[0].domain = "com.example"
     with pytest.raises(ValueError, match="no LSTM, GRU or RNN node"):
         from_onnx(model)
+
+
+def test_a_row_of_length_zero_keeps_its_state_unlike_onnxruntimes():
+    feeds = {"X": X, "sequence_lens": np.int32([0, 5]), "initial_h": normal(1, BATCH, UNITS)}
+    model, [start] = make_model("GRU", feeds=feeds), feeds["initial_h"]
+    state, _ = jrnn.run(*from_onnx(model), X, start, lengths=[0, 5], time_major=True)
+    np.testing.assert_array_equal(state[0], start[0])
+    assert not run_onnx(model, feeds)[1][0, 0].any()

@@ -207,3 +207,14 @@ def test_refuses_what_is_not_plain_weights():
         from_torch(nn.LSTM(INPUTS, UNITS, device="meta").state_dict())
     with pytest.raises(TypeError, match=r"state_dict\(\)"):
         from_torch(nn.LSTM(INPUTS, UNITS))
+
+
+@pytest.mark.filterwarnings("ignore")  # PyTorch is moving its quantisation elsewhere
+def test_the_advice_for_a_quantised_module_works():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.LSTM(3, 4))
+    [quantised] = torch.ao.quantization.quantize_dynamic(model, {torch.nn.LSTM})
+    with pytest.raises(ValueError, match=r"get_weight\(\) \| module\.get_bias\(\)"):
+        from_torch(quantised.state_dict())
+    _, params = from_torch(quantised.get_weight() | quantised.get_bias())
+    assert_close(params, from_torch(model[0].state_dict())[1], 0.02)
