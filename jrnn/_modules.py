@@ -1,13 +1,18 @@
 """What the NNX and Linen modules share. Nothing here imports Flax."""
 
 import dataclasses
+import functools
+import warnings
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jrnn import _checks
-from jrnn.cells import Cell
+from jrnn.cells import Cell, GatedCell
+from jrnn.cells._boxes import box_api, rebox
+from jrnn.cells._gated import DRAWN_BY
 from jrnn.cells._layer import Layer, Params, State, fresh_state
 from jrnn.cells._precision import state_type
 from jrnn.recurrence import Bidirectional, Stack
@@ -17,6 +22,65 @@ def stack_of(cell: Cell, num_layers: int, bidirectional: bool, dropout: float) -
     """The layer behind the `LSTM` and `GRU` modules."""
     layer = Bidirectional(cell) if _checks.flag("bidirectional", bidirectional) else cell
     return Stack([layer] * _checks.integer("num_layers", num_layers, minimum=1), dropout=dropout)
+
+
+def warn_of_idle_dropout(num_layers: int, dropout: float) -> None:
+    """Warns of dropout that has no place to act."""
+    if num_layers == 1 and _checks.dropout_rate("dropout", dropout):
+        warnings.warn(
+            f"dropout={dropout} does nothing with num_layers=1, since it applies only between "
+            "layers. Add a layer, or apply Flax's Dropout to the outputs.",
+            stacklevel=2,
+        )
+
+
+def boxers(layer: Layer, params: Params, api: str) -> Any:
+    """A tree like `params`, of functions that put each array back in its initializer's box.
+
+    That is how `with_partitioning` reaches a module's variables. `api` is "linen" or "nnx".
+    """
+    if isinstance(layer, Stack | Bidirectional):
+        parts = layer.layers if isinstance(layer, Stack) else layer._directions
+        if type(params) is tuple and len(params) == len(parts):
+            return tuple(boxers(part, own, api) for part, own in zip(parts, params, strict=True))
+    elif isinstance(layer, GatedCell):
+        if type(params) is dict and "recurrent_kernel" in params:
+            return {name: _cell_boxers(layer, name, value, api) for name, value in params.items()}
+    elif isinstance(wrapped := getattr(layer, "cell", None), Layer):
+        return boxers(wrapped, params, api)  # a wrapper, which may have its cell's parameters
+    return _no_boxers(params)
+
+
+def _no_boxers(params: Params) -> Any:
+    return jax.tree.map(lambda _: functools.partial(rebox, None), params)
+
+
+def _cell_boxers(cell: GatedCell, name: str, value: Any, api: str) -> Any:
+    if name not in DRAWN_BY or not isinstance(value, jax.Array):
+        return _no_boxers(value)
+    shape = (cell.output_size, cell.hidden_size) if name == "recurrent_kernel" else value.shape
+    box = _empty_box(getattr(cell, DRAWN_BY[name]), shape)
+    if box_api(box) not in (None, api):
+        raise TypeError(
+            f"{DRAWN_BY[name]} is partitioned with flax.{box_api(box)}, but the module is from "
+            f"jrnn.{api}. Use flax.{api}.with_partitioning."
+        )
+    return functools.partial(rebox, box)
+
+
+def _empty_box(initializer: Any, shape: tuple[int, ...]) -> Any:
+    """The box that an initializer returns, or None. It is traced, so that nothing is drawn."""
+    boxes = []
+
+    def draw() -> None:
+        boxes.append(rebox(initializer(jax.random.key(0), shape, jnp.float32), None))
+
+    try:
+        jax.eval_shape(draw)
+    except jax.errors.JAXTypeError:  # an initializer that needs values, as one in NumPy does
+        with jax.ensure_compile_time_eval():
+            draw()
+    return boxes[0]
 
 
 def run_options(module: Any) -> dict[str, Any]:

@@ -115,6 +115,10 @@ class _Stacked(_Recurrent):
     bidirectional: bool = dataclasses.field(default=False, kw_only=True)
     dropout: float = dataclasses.field(default=0.0, kw_only=True)
 
+    def __post_init__(self) -> None:
+        _modules.warn_of_idle_dropout(self.num_layers, self.dropout)
+        super().__post_init__()
+
     @property
     def layer(self) -> jrnn.Stack:
         """The layer, for `layer.initial_state` and `layer.output_size`."""
@@ -211,7 +215,8 @@ def _params(module: _Recurrent | Cell, layer: Layer, inputs: ArrayLike) -> Param
         _checks.min_rank("xs", inputs, 1, "[..., D]")
         dtype = _checks.float_type("param_dtype", module.param_dtype)
         fresh = build(layer.init, module.make_rng("params"), inputs.shape[-1], dtype=dtype)
-        for name, value in serialization.to_state_dict(fresh).items():
+        trees = map(serialization.to_state_dict, (_modules.boxers(layer, fresh, "linen"), fresh))
+        for name, value in jax.tree.map(lambda box, array: box(array), *trees).items():
             module.put_variable("params", name, value)
     return _restore_tuples(nn.meta.unbox(module.variables.get("params", {})))
 

@@ -136,6 +136,7 @@ class _Stacked(RNN):
         **options: Any,
     ) -> None:
         layer = _modules.stack_of(self._cell_type(hidden_size), num_layers, bidirectional, dropout)
+        _modules.warn_of_idle_dropout(num_layers, dropout)
         super().__init__(layer, in_features, rngs=rngs, **options)
 
 
@@ -243,7 +244,8 @@ def _init(layer: Layer, in_features: int, dtype: DTypeLike, rngs: nnx.Rngs) -> A
     in_features = _checks.size("in_features", in_features)
     dtype = _checks.float_type("param_dtype", dtype)
     params = build(layer.init, rngs.params(), in_features, dtype=dtype)
-    return nnx.data(jax.tree.map(nnx.Param, params))
+    boxers = _modules.boxers(layer, params, "nnx")
+    return nnx.data(jax.tree.map(lambda box, array: nnx.Param(box(array)), boxers, params))
 
 
 def _dropout_key(rngs: nnx.Rngs | nnx.RngStream | jax.Array) -> jax.Array:

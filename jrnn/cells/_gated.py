@@ -2,8 +2,9 @@
 
 import abc
 import dataclasses
+import warnings
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jrnn import _checks
 from jrnn._checks import Shape
+from jrnn.cells._boxes import unbox
 from jrnn.cells._cell import Cell, overrides_step, step_arguments
 from jrnn.cells._layer import State
-from jrnn.cells._precision import cast_floats, matmul, per_unit
+from jrnn.cells._precision import cast_floats, is_float, matmul, per_unit
 
 Weights = dict[str, jax.Array]
 Gates = tuple[jax.Array, ...]
@@ -22,6 +24,14 @@ Initializer = Callable[..., jax.Array]
 Activation = Callable[[jax.Array], jax.Array]
 
 MATMUL_PARAMS = ("input_kernel", "recurrent_kernel", "bias")
+# The field of the initializer that draws each parameter.
+DRAWN_BY = {
+    "input_kernel": "kernel_init",
+    "projection_kernel": "kernel_init",
+    "recurrent_kernel": "recurrent_kernel_init",
+    "bias": "bias_init",
+    "candidate_bias": "bias_init",
+}
 
 
 # The default initializers have names, where JAX's are closures, so that a cell can be pickled.
@@ -82,6 +92,14 @@ class GatedCell(Cell):
         self._check_field("recurrent_dropout", _checks.dropout_rate)
         for name in ("kernel_init", "recurrent_kernel_init", "bias_init"):
             self._check_field(name, _checks.function, example="jax.nn.initializers.normal()")
+        for name, value in vars(self).items():
+            if name not in DRAWN_BY.values() and _has_weights(value):
+                warnings.warn(
+                    f"{type(self).__name__}'s {name} holds parameters, which are never trained: "
+                    "they aren't among those of init. To train them, write a GatedCell that "
+                    "returns them from init_unit_params.",
+                    stacklevel=4,
+                )
 
     @abc.abstractmethod
     def gates(
@@ -181,11 +199,8 @@ class GatedCell(Cell):
     def _draw(self, initializer: str, key: jax.Array, shape: Shape) -> jax.Array:
         """What the initializer in this field draws, in float32."""
         label, drawn = f"{initializer}()", getattr(self, initializer)(key, shape, jnp.float32)
-        if not isinstance(drawn, _checks.AnyArray):
-            raise TypeError(
-                f"{label} must return an array, not {_checks.describe(drawn)}. "
-                "Leave out Flax's with_partitioning, and shard the parameters afterwards."
-            )
+        if not isinstance(drawn := unbox(drawn), _checks.AnyArray):
+            raise TypeError(f"{label} must return an array, not {_checks.describe(drawn)}.")
         _checks.shape(label, drawn, shape, f"was asked for {shape}", "Return that shape.")
         return jnp.asarray(drawn, jnp.float32)
 
@@ -193,6 +208,7 @@ class GatedCell(Cell):
         method = f"{type(self).__name__}.init_unit_params()"
         if not isinstance(unit_params, dict):
             raise TypeError(f"{method} must return a dict, not {_checks.describe(unit_params)}.")
+        unit_params = {name: unbox(value) for name, value in unit_params.items()}
         for name, value in unit_params.items():
             if name in MATMUL_PARAMS:
                 raise ValueError(f"{method} returned {name!r}, a name that is taken. Rename it.")
@@ -200,6 +216,18 @@ class GatedCell(Cell):
             because = f"the cell has {self.hidden_size} units"
             _checks.shape(label, _checks.floats(label, value), (self.hidden_size,), because)
         return unit_params
+
+
+def _has_weights(function: Any) -> bool:
+    """Whether this is a module such as `nnx.PReLU`, or a method of one.
+
+    Traced weights don't count: a cell that is made inside the loss passes gradients on to them.
+    """
+    leaves = jax.tree.leaves(getattr(function, "__self__", function)) if callable(function) else []
+    return any(
+        isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and is_float(leaf)
+        for leaf in leaves
+    )
 
 
 def kernel_obstacle(cell: Cell, params: Weights) -> str | None:

@@ -11,11 +11,12 @@ from jrnn._checks import Shape
 from jrnn.cells._gated import Activation, GatedCell, Gates, Weights, add_bias, zero_state
 from jrnn.cells._layer_norm import init_scales, normalize
 from jrnn.cells._precision import matmul
+from jrnn.cells._state import NamedState
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LSTMState:
+class LSTMState(NamedState):
     """The state of an `LSTMCell`.
 
     It is built by keyword and can't be unpacked, since libraries disagree on the order of the two.

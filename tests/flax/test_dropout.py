@@ -99,3 +99,17 @@ class TestLinen:
     def test_init_and_layers_without_dropout_need_not_be_told(self):
         assert set(jax.eval_shape(jrnn.linen.RNN(BETWEEN).init, KEY, XS)) == {"params"}
         assert same(self.apply(PLAIN), self.apply(PLAIN, deterministic=False))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda **options: jrnn.nnx.LSTM(INPUTS, UNITS, rngs=nnx.Rngs(0), **options),
+        lambda **options: jrnn.linen.GRU(UNITS, **options),
+    ],
+    ids=["nnx", "linen"],
+)
+def test_dropout_with_one_layer_warns(make):
+    with pytest.warns(UserWarning, match="dropout=0.5 does nothing with num_layers=1"):
+        make(dropout=0.5, bidirectional=True)
+    make(dropout=0.5, num_layers=2)  # any warning is an error here
