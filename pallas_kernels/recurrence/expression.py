@@ -1,206 +1,109 @@
-"""Elementwise JAX functions as graphs of scalar operations, which one thread can run."""
+"""Graphs of scalar operations, which one thread can run, and what can be told from them."""
 
 import dataclasses
-import functools
-import math
-from collections.abc import Callable, Iterable, Sequence
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 
-from pallas_kernels.simt import Machine, Value
+FLOAT, INTEGER, BOOL = np.dtype("float32"), np.dtype("int32"), np.dtype("bool")
 
-_TYPES = (np.dtype("float32"), np.dtype("int32"), np.dtype("bool"))
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
-_UNCHANGED = {"broadcast_in_dim", "reshape", "squeeze", "copy", "stop_gradient", "name"}
-_FUNCTIONS = {
-    *("exp", "exp2", "expm1", "log", "log1p", "pow", "sqrt", "rsqrt", "erf", "erfc"),
-    *("sin", "cos", "tan", "atan", "sinh", "cosh", "asinh", "floor", "ceil"),
-}
-_ARITHMETIC: dict[str, Callable[..., Value]] = {
-    "add": jnp.add,
-    "add_any": jnp.add,
-    "sub": jnp.subtract,
-    "mul": jnp.multiply,
-    "div": jax.lax.div,
-    "neg": jnp.negative,
-    "abs": jnp.abs,
-    "sign": lambda x: jnp.where(x > 0, 1, jnp.where(x < 0, -1, x)),
-    "max": jnp.maximum,
-    "min": jnp.minimum,
-    "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
-    "square": lambda x: x * x,
-    "one_minus_square": lambda x: 1 - x * x,
-    "polynomial": lambda x, *terms: functools.reduce(lambda rest, c: rest * x + c, terms[::-1]),
-    "is_finite": lambda x: jnp.abs(x) < np.inf,
-    "eq": jnp.equal,
-    "ne": jnp.not_equal,
-    "lt": jnp.less,
-    "le": jnp.less_equal,
-    "gt": jnp.greater,
-    "ge": jnp.greater_equal,
-    "and": jnp.bitwise_and,
-    "or": jnp.bitwise_or,
-    "not": jnp.bitwise_not,
-    "select_n": lambda which, no, yes: jnp.where(which, yes, no),
-}
-_CASTS = {"convert_element_type", "bitcast_convert_type"}
-_KNOWN = {*_FUNCTIONS, *_ARITHMETIC, "tanh", "logistic", "integer_pow", *_CASTS}
+COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+CASTS = {"convert_element_type", "bitcast_convert_type"}
+_STEPS = {*COMPARISONS, "is_finite", "sign", "floor", "ceil", "round"}  # the value jumps
+_KINKS = {"max", "min", "clamp", "abs"}  # the slope jumps
 # A sigmoid made from tanh is off by up to 1e-5 however small it is, which these would magnify.
 _MAGNIFYING = {"log", "log1p", "div", "pow", "sqrt", "rsqrt", "integer_pow"}
-# The value or the slope of these jumps. So does that of a cast from float to integer or bool.
-_JUMPING = {
-    "eq",
-    "ne",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "max",
-    "min",
-    "clamp",
-    "abs",
-    "sign",
-    "floor",
-    "ceil",
-}
 
 
 class NotElementwiseError(ValueError):
-    """The function mixes units, or uses something that a thread can't do."""
+    """The function mixes units or rows, or uses something that a thread can't do."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Node:
-    """An `"input"`, a `"constant"`, or a JAX primitive applied to other nodes."""
+    """A scalar. Nodes come from `make_node`, so two that are computed alike are one object.
+
+    Attributes:
+        operation: `"input"`, `"constant"`, or the name of a JAX primitive.
+        dtype: The type of the result.
+        operands: What the primitive is applied to.
+        parameter: An input's number, a constant's value, a power's exponent, or a way of rounding.
+    """
 
     operation: str
-    operands: tuple["Node", ...] = ()
-    parameter: Any = None
+    dtype: np.dtype
+    operands: tuple["Node", ...] = dataclasses.field(repr=False)
+    parameter: Any
 
 
-def from_jaxpr(
-    closed: Any, inputs: Sequence[Node], units: int, *, derived: bool = False
-) -> list[Node]:
-    """The outputs of a jaxpr on vectors of `units` entries, as functions of one entry's `inputs`.
-
-    A `derived` jaxpr is the derivative of one that has passed; its sums only undo broadcasts.
-    """
-    jaxpr = getattr(closed, "jaxpr", closed)
-    nodes = dict(zip(jaxpr.invars, inputs, strict=True))
-    nodes |= zip(jaxpr.constvars, map(_constant, getattr(closed, "consts", ())), strict=True)
-
-    def read(variable: Any) -> Node:
-        return _constant(variable.val) if isinstance(variable, Literal) else nodes[variable]
-
-    for equation in jaxpr.eqns:
-        name, options = equation.primitive.name, equation.params
-        operands = tuple(map(read, equation.invars))
-        if name in _CALLS:
-            callee = options.get("jaxpr", options.get("call_jaxpr"))
-            results = from_jaxpr(callee, operands, units, derived=derived)
-        elif name in _UNCHANGED or (derived and name == "reduce_sum"):
-            results = [operands[0]]
-        elif name in _KNOWN:
-            results = [_apply(equation, operands)]
-        else:
-            raise NotElementwiseError(f"uses `{name}`, which mixes units or has no kernel rule")
-        if any(math.prod(out.aval.shape) not in (1, units) for out in equation.outvars):
-            raise NotElementwiseError(f"mixes units in `{name}`")
-        nodes |= zip(equation.outvars, results, strict=True)
-    return list(map(read, jaxpr.outvars))
+_nodes: weakref.WeakValueDictionary[Any, Node] = weakref.WeakValueDictionary()
 
 
-def _constant(value: Any) -> Node:
-    if isinstance(value, jax.core.Tracer):
-        raise NotElementwiseError("closes over a traced array; make it a unit parameter")
-    distinct = np.unique(np.asarray(value))
-    if distinct.size != 1:
-        raise NotElementwiseError("closes over an array; make it a unit parameter")
-    return Node("constant", parameter=distinct.astype(_narrow(distinct.dtype))[0])
-
-
-def _narrow(dtype: Any) -> np.dtype:
-    """Python's scalars are 64 bits wide, and take the width of what they meet."""
-    return np.dtype({"float64": "float32", "int64": "int32"}.get(dtype.name, dtype))
-
-
-def _apply(equation: Any, operands: tuple[Node, ...]) -> Node:
-    name, dtype = equation.primitive.name, equation.outvars[0].aval.dtype
-    if dtype not in _TYPES:
-        raise NotElementwiseError(f"computes in {dtype}, and the kernel's arithmetic is float32")
-    if name == "select_n" and equation.invars[0].aval.dtype != bool:
-        raise NotElementwiseError("selects by an integer")
-    if name == "pow":
-        operands = (operands[0], Node("convert_element_type", operands[1:], dtype))
-    return Node(name, operands, equation.params.get("y", dtype))
+def make_node(
+    operation: str, dtype: np.dtype, operands: Iterable[Node] = (), parameter: Any = 0
+) -> Node:
+    """The one node with these attributes."""
+    operands = tuple(operands)
+    bits = np.asarray(parameter).tobytes()  # == would confuse 0.0 with -0.0, and miss a NaN
+    node = Node(operation, dtype, operands, parameter)
+    return _nodes.setdefault((operation, dtype, operands, bits), node)
 
 
 def ancestors(outputs: Iterable[Node], known: Iterable[Node] = ()) -> list[Node]:
     """The nodes that `outputs` need beyond the `known` ones, each after its operands."""
     seen, order = set(known), []
-
-    def visit(node: Node) -> None:
-        if node not in seen:
-            seen.add(node)
-            for operand in node.operands:
-                visit(operand)
+    stack = [(node, False) for node in reversed(list(outputs))]
+    while stack:
+        node, operands_done = stack.pop()
+        if operands_done:
             order.append(node)
-
-    for output in outputs:
-        visit(output)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack += [(operand, False) for operand in reversed(node.operands)]
     return order
 
 
-def evaluate(
-    gpu: Machine, outputs: Sequence[Node], known: dict[Node, Value], *, precise_math: bool
-) -> list[Value]:
-    """Computes `outputs` from the `known` nodes; `precise_math` is as `needs_precise_math` says."""
-    values = dict(known)
-    for node in ancestors(outputs, known):
-        values[node] = _compute(
-            gpu, node, [values[operand] for operand in node.operands], precise_math
-        )
-    return [values[output] for output in outputs]
+def dependents(inputs: Iterable[Node], nodes: Iterable[Node]) -> set[Node]:
+    """`inputs`, and all that depend on them through `nodes`, which are in `ancestors`' order."""
+    found = set(inputs)
+    for node in nodes:
+        if not found.isdisjoint(node.operands):
+            found.add(node)
+    return found
 
 
-def needs_precise_math(outputs: Iterable[Node]) -> bool:
-    """Whether the outputs may depend on the relative accuracy of a tiny sigmoid."""
-    return any(node.operation in _MAGNIFYING for node in ancestors(outputs))
+def substitute(outputs: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    """`outputs`, with some of the nodes that they need replaced."""
+    new = dict(replacements)
+    for node in ancestors(outputs, replacements):
+        operands = (new[operand] for operand in node.operands)
+        new[node] = make_node(node.operation, node.dtype, operands, node.parameter)
+    return [new[output] for output in outputs]
 
 
-def branches(outputs: Iterable[Node]) -> bool:
-    """Whether the least change of an input may make an output jump."""
-    return any(
-        node.operation in _JUMPING or (node.operation in _CASTS and node.parameter.kind != "f")
-        for node in ancestors(outputs)
-    )
+def branch_points(outputs: Iterable[Node]) -> list[Node]:
+    """The nodes whose value or slope may jump at the least change of an input."""
+    nodes = ancestors(outputs)
+    varying = dependents(_inputs(nodes), nodes)
+    return [n for n in nodes if n in varying and (_is_step(n) or n.operation in _KINKS)]
 
 
-def _compute(gpu: Machine, node: Node, operands: list[Value], precise_math: bool) -> Value:
-    match node.operation, operands:
-        case "constant", []:
-            return jnp.asarray(node.parameter)
-        case "tanh", [x]:
-            return gpu.function("tanh", x) if precise_math else gpu.approximate("tanh", x)
-        case "logistic", [x] if precise_math:
-            return gpu.approximate(
-                "reciprocal", 1 + gpu.approximate("exp2", x * -math.log2(math.e))
-            )
-        case "logistic", [x]:
-            return 0.5 * gpu.approximate("tanh", 0.5 * x) + 0.5
-        case "integer_pow", [x]:
-            power = math.prod([x] * abs(node.parameter), start=jnp.ones_like(x))
-            return power if node.parameter >= 0 else 1 / power
-        case "convert_element_type", [x] if x.dtype == bool:
-            return jnp.where(x, node.parameter.type(1), node.parameter.type(0))
-        case "convert_element_type", [x]:
-            return x != 0 if node.parameter.kind == "b" else x.astype(node.parameter)
-        case "bitcast_convert_type", [x]:
-            return jax.lax.bitcast_convert_type(x, node.parameter)
-        case name, _ if name in _FUNCTIONS:
-            return gpu.function(name, *operands)
-    return _ARITHMETIC[node.operation](*operands)
+def needs_precise_math(values: Sequence[Node], derivatives: Sequence[Node]) -> bool:
+    """Whether the results may depend on the relative accuracy of a tiny sigmoid."""
+    if any(map(_is_step, branch_points(values))):
+        return True
+    floats = [node for node in ancestors([*values, *derivatives]) if node.dtype == FLOAT]
+    approximated = [node for node in floats if node.operation in ("tanh", "logistic")]
+    inexact = dependents(_inputs(floats) + approximated, floats)
+    return any(node.operation in _MAGNIFYING for node in inexact)
+
+
+def _inputs(nodes: Iterable[Node]) -> list[Node]:
+    return [node for node in nodes if node.operation == "input"]
+
+
+def _is_step(node: Node) -> bool:
+    return node.operation in _STEPS or (node.operation in CASTS and node.dtype != FLOAT)

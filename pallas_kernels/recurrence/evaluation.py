@@ -1,0 +1,175 @@
+"""Computes a graph of scalar operations with one thread's instructions."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_kernels.recurrence.expression import BOOL, CASTS, FLOAT, Node, ancestors
+from pallas_kernels.simt import Machine, Value
+
+_FUNCTIONS = {
+    *("exp", "exp2", "expm1", "log", "log1p", "pow", "sqrt", "rsqrt", "erf", "erfc"),
+    *("sin", "cos", "tan", "atan", "sinh", "cosh", "asinh", "floor", "ceil"),
+}
+_SIMPLE: dict[str, Callable[..., Value]] = {
+    "neg": jnp.negative,
+    "abs": jnp.abs,
+    "sign": lambda x: jnp.where(x > 0, 1, jnp.where(x < 0, -1, x)),
+    "max": jnp.maximum,
+    "min": jnp.minimum,
+    "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
+    "is_finite": lambda x: jnp.abs(x) < np.inf,
+    "eq": jnp.equal,
+    "ne": jnp.not_equal,
+    "lt": jnp.less,
+    "le": jnp.less_equal,
+    "gt": jnp.greater,
+    "ge": jnp.greater_equal,
+    "and": jnp.bitwise_and,
+    "or": jnp.bitwise_or,
+    "xor": jnp.bitwise_xor,
+    "not": jnp.bitwise_not,
+}
+OPERATIONS = {
+    *_FUNCTIONS,
+    *_SIMPLE,
+    *CASTS,
+    *("add", "add_any", "sub", "mul", "div", "square", "one_minus_square", "polynomial"),
+    *("integer_pow", "tanh", "logistic", "round", "select_n"),
+}
+
+
+def evaluate(
+    gpu: Machine,
+    outputs: Sequence[Node],
+    known: Mapping[Node, Value],
+    *,
+    precise_math: bool,
+    reproducible: Collection[Node],
+) -> list[Value]:
+    """Computes `outputs` from the `known` nodes.
+
+    Args:
+        gpu: The thread.
+        outputs: The nodes that are wanted.
+        known: The values of the inputs, or of any nodes that stand between them and `outputs`.
+        precise_math: Whether to compute tanh and the sigmoid to float32's relative accuracy.
+        reproducible: The nodes that must come out the same, to the last bit, in every kernel.
+    """
+    values = dict(known)
+    for node in ancestors(outputs, known):
+        arithmetic = _Arithmetic(gpu, precise_math, node.dtype == FLOAT and node in reproducible)
+        values[node] = arithmetic.compute(node, [values[operand] for operand in node.operands])
+    return [values[output] for output in outputs]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Arithmetic:
+    """The instructions for one node.
+
+    The compiler may fuse a product and a sum into an FMA, which rounds once, in one kernel and not
+    in another. It leaves an explicit FMA alone, so `reproducible` writes each of the two as one.
+    """
+
+    gpu: Machine
+    precise_math: bool
+    reproducible: bool
+
+    def compute(self, node: Node, operands: list[Value]) -> Value:
+        match node.operation, operands:
+            case "constant", []:
+                return jnp.asarray(node.parameter)
+            case "add" | "add_any", [x, y]:
+                return self.add(x, y)
+            case "sub", [x, y]:
+                return self.subtract(x, y)
+            case "mul", [x, y]:
+                return self.multiply(x, y)
+            case "div", [x, y]:
+                return lax.div(x, y) if node.dtype == FLOAT else _divide_integers(x, y)
+            case "square", [x]:
+                return self.multiply(x, x)
+            case "one_minus_square", [x]:
+                return self.subtract(jnp.float32(1), self.multiply(x, x))
+            case "polynomial", [x, *coefficients, total]:
+                for coefficient in reversed(coefficients):
+                    total = self.add(self.multiply(total, x), coefficient)
+                return total
+            case "integer_pow", [x]:
+                power = self.power(x, abs(node.parameter))
+                return power if node.parameter >= 0 else 1 / power
+            case "tanh", [x]:
+                return self.tanh(x)
+            case "logistic", [x]:
+                return self.sigmoid(x)
+            case "round", [x]:
+                return self.round(x, lax.RoundingMethod(node.parameter))
+            case "select_n", [which, *cases]:
+                return _select(which, cases)
+            case "convert_element_type", [x]:
+                return _convert(x, node.dtype)
+            case "bitcast_convert_type", [x]:
+                return lax.bitcast_convert_type(x, node.dtype)
+            case name, _ if name in _FUNCTIONS:
+                return self.gpu.function(name, *operands)
+        return _SIMPLE[node.operation](*operands)
+
+    def add(self, x: Value, y: Value) -> Value:
+        return self.gpu.multiply_add(x, 1.0, y) if self.reproducible else x + y
+
+    def subtract(self, x: Value, y: Value) -> Value:
+        return self.gpu.multiply_add(y, -1.0, x) if self.reproducible else x - y
+
+    def multiply(self, x: Value, y: Value) -> Value:
+        return self.gpu.multiply_add(x, y, -0.0) if self.reproducible else x * y
+
+    def power(self, x: Value, exponent: int) -> Value:
+        """By repeated squaring."""
+        if exponent <= 1:
+            return x if exponent else jnp.ones_like(x)
+        even = self.power(self.multiply(x, x), exponent // 2)
+        return self.multiply(even, x) if exponent % 2 else even
+
+    def tanh(self, x: Value) -> Value:
+        if self.precise_math:
+            return self.gpu.function("tanh", x)
+        return self.gpu.approximate("tanh", x)
+
+    def sigmoid(self, x: Value) -> Value:
+        if self.precise_math:
+            exponential = self.gpu.approximate("exp2", x * -math.log2(math.e))
+            return self.gpu.approximate("reciprocal", 1 + exponential)
+        return 0.5 * self.gpu.approximate("tanh", 0.5 * x) + 0.5  # halving is exact, fused or not
+
+    def round(self, x: Value, method: lax.RoundingMethod) -> Value:
+        """Works on the fraction, since `floor(x + 0.5)` is wrong where that sum is rounded."""
+        whole = self.gpu.function("floor", jnp.abs(x))
+        fraction = jnp.abs(x) - whole
+        goes_up = fraction >= 0.5
+        if method == lax.RoundingMethod.TO_NEAREST_EVEN:
+            is_odd = self.gpu.function("floor", 0.5 * whole) < 0.5 * whole
+            goes_up &= is_odd | (fraction > 0.5)
+        return jnp.where(goes_up, whole + 1, whole) * _SIMPLE["sign"](x)
+
+
+def _divide_integers(x: Value, y: Value) -> Value:
+    """Gives what XLA does in the two cases that a GPU leaves undefined."""
+    quotient = lax.div(x, jnp.where((y == 0) | (y == -1), 1, y))
+    return jnp.where(y == 0, -1, jnp.where(y == -1, -x, quotient))
+
+
+def _select(which: Value, cases: list[Value]) -> Value:
+    result = cases[0]
+    for index, case in enumerate(cases[1:], start=1):
+        result = jnp.where(which if which.dtype == BOOL else which >= index, case, result)
+    return result
+
+
+def _convert(x: Value, dtype: np.dtype) -> Value:
+    if x.dtype == BOOL:
+        return jnp.where(x, dtype.type(1), dtype.type(0))
+    return x != 0 if dtype == BOOL else x.astype(dtype)
