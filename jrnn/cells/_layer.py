@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import functools
 import inspect
 import pkgutil
 import re
@@ -15,6 +14,7 @@ from jax.typing import DTypeLike
 
 from jrnn import _checks
 from jrnn._checks import Shape
+from jrnn.cells._key import LayerKey, attributes, cache_like_jit
 from jrnn.cells._precision import cast_floats
 
 Params = Any
@@ -48,13 +48,13 @@ class Layer(abc.ABC):
         for name in inherited.keys() - vars(cls).keys():
             setattr(cls, name, inherited[name])
 
-    # Layers key compilation caches. Comparing attributes, not fields, keeps that sound for a
-    # subclass that sets its own in __init__.
+    # A layer may be a static argument of a user's jit. Comparing attributes, not fields, keeps that
+    # sound for a subclass that sets its own in __init__.
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and _attributes(self) == _attributes(other)
+        return type(other) is type(self) and attributes(self) == attributes(other)
 
     def __hash__(self) -> int:
-        return hash((type(self), _attributes(self)))
+        return hash((type(self), attributes(self)))
 
     def __repr__(self) -> str:
         options = (
@@ -94,14 +94,6 @@ def _by_name(value: Any) -> Any:
         if callable(value) and vars(module).get(name) is value:
             return _FunctionName(f"{module.__name__}:{name}")
     return value
-
-
-def _attributes(layer: object) -> tuple[tuple[str, Any], ...]:
-    return tuple(
-        (name, value)
-        for name, value in sorted(vars(layer).items())
-        if not isinstance(getattr(type(layer), name, None), functools.cached_property)
-    )
 
 
 def checked_layer(name: str, value: Any) -> Layer:
@@ -144,7 +136,7 @@ def checked_params(layer: Layer, params: Params, input_size: int) -> Params:
     return _checks.tree(
         "params",
         params,
-        _params_template(layer, input_size),
+        _params_template(LayerKey(layer), input_size),
         f"{type(layer).__name__} on inputs of size {input_size}",
         f"Check the inputs' last axis, or make params with this layer's init(key, {input_size}).",
     )
@@ -162,9 +154,14 @@ def checked_state(layer: Layer, state: State, batch_shape: Shape, dtype: DTypeLi
     return cast_floats(state, dtype)
 
 
-@functools.lru_cache(maxsize=256)
 def state_template(layer: Layer, batch_shape: Shape) -> State:
     """The shapes and types of a layer's state."""
+    return _state_template(LayerKey(layer), batch_shape)
+
+
+@cache_like_jit(0, 1)
+def _state_template(key: LayerKey[Layer], batch_shape: Shape) -> State:
+    layer = key.layer
 
     def initial_state() -> State:
         options = {"dtype": jnp.float32} if takes_dtype(layer.initial_state) else {}
@@ -187,10 +184,10 @@ def state_template(layer: Layer, batch_shape: Shape) -> State:
     return template
 
 
-@functools.lru_cache(maxsize=256)
-def _params_template(layer: Layer, input_size: int) -> Params:
+@cache_like_jit(0, 1)
+def _params_template(key: LayerKey[Layer], input_size: int) -> Params:
     def init() -> Params:
-        return build(layer.init, jax.random.key(0), input_size, dtype=jnp.float32)
+        return build(key.layer.init, jax.random.key(0), input_size, dtype=jnp.float32)
 
     try:
         return jax.eval_shape(init)

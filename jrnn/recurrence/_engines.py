@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +10,14 @@ import numpy as np
 from jrnn._dispatch import choose
 from jrnn.cells._cell import Cell, overrides_step
 from jrnn.cells._gated import GatedCell, kernel_obstacle
+from jrnn.cells._key import LayerKey
 from jrnn.cells._layer import Params, State, fresh_state
 from jrnn.cells._precision import cast_floats, state_type
 from jrnn.recurrence import _fused, _scan
 from jrnn.recurrence._checkpoint import run_in_chunks
 from jrnn.recurrence._dropout import dropout
 from jrnn.recurrence._sweep import Sweep, where_rows
+from jrnn.recurrence._traced_cell import TracedCell, trace_cell
 
 
 @jax.tree_util.register_dataclass
@@ -50,41 +51,52 @@ def run_cell(
     cell: Cell, directions: tuple[Direction, ...], xs: jax.Array, call: Call
 ) -> tuple[tuple[State, ...], jax.Array]:
     """Runs a cell over `xs [B, T, D]` once for each direction, and concatenates the outputs."""
-    params = directions[0].params
+    key, params, state = LayerKey(cell), directions[0].params, directions[0].state
+
+    @functools.cache
+    def trace() -> TracedCell | str:
+        return trace_cell(key, params, state, directions, xs, call)
+
     implementation = choose(
         "run",
         layer=cell,
         shape=(*call.given_axes, xs.shape[-1]),
         requested=call.implementation,
         reason=lambda: (
-            kernel_obstacle(cell, params)
-            or _fused.unsupported_reason(cast(GatedCell, cell), params, xs.shape, call.dtype)
+            kernel_obstacle(cell, params) or _fused.unsupported_reason(trace, xs.shape, call.dtype)
         ),
         expects_kernel=isinstance(cell, GatedCell),
     )
-    return _compute(cell, directions, xs, dataclasses.replace(call, implementation=implementation))
+    traced = trace() if implementation == "pallas" else None
+    return _compute(key, traced, directions, xs, dataclasses.replace(call, implementation=None))
 
 
 # The choice is made outside this jit, so that it is reported even when the trace is cached.
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _compute(
-    cell: Cell, directions: tuple[Direction, ...], xs: jax.Array, call: Call
+    key: LayerKey[Cell],
+    traced: TracedCell | None,
+    directions: tuple[Direction, ...],
+    xs: jax.Array,
+    call: Call,
 ) -> tuple[tuple[State, ...], jax.Array]:
+    """Runs a cell on the kernel if it comes `traced`, and otherwise on scan."""
+    cell = key.layer
     if 0 in xs.shape[:2]:
         shape = (*xs.shape[:2], len(directions) * cell.output_size)
         return tuple(each.state for each in directions), jnp.zeros_like(xs, call.dtype, shape)
 
     sweeps = tuple(_sweep(cell, each, xs.shape[0], call) for each in directions)
-    if call.implementation == "pallas" and call.checkpoint_every is None:
-        assert isinstance(cell, GatedCell)
+    if traced and call.checkpoint_every is None:
         params = tuple(each.params for each in directions)
         reverse = tuple(each.reverse for each in directions)
         states, ys = _fused.run_cells(
-            cell, params, xs, call.mask, sweeps, reverse=reverse, dtype=call.dtype
+            traced, params, xs, call.mask, sweeps, reverse=reverse, dtype=call.dtype
         )
     else:
         pairs = zip(directions, sweeps, strict=True)
-        states, outputs = zip(*(_run_alone(cell, *pair, xs, call) for pair in pairs), strict=True)
+        results = (_run_alone(cell, traced, *pair, xs, call) for pair in pairs)
+        states, outputs = zip(*results, strict=True)
         ys = jnp.concatenate(outputs, axis=-1)
 
     if call.resets is not None:  # reading backwards ends by crossing the boundary before step 0
@@ -112,7 +124,12 @@ def _sweep(cell: Cell, direction: Direction, batch: int, call: Call) -> Sweep:
 
 
 def _run_alone(
-    cell: Cell, direction: Direction, sweep: Sweep, xs: jax.Array, call: Call
+    cell: Cell,
+    traced: TracedCell | None,
+    direction: Direction,
+    sweep: Sweep,
+    xs: jax.Array,
+    call: Call,
 ) -> tuple[State, jax.Array]:
     """One direction, on either engine."""
     reverse, dtype = direction.reverse, call.dtype
@@ -120,11 +137,10 @@ def _run_alone(
     def engine(
         params: Params, xs: jax.Array, mask: jax.Array | None, sweep: Sweep
     ) -> tuple[State, jax.Array]:
-        if call.implementation == "scan":
+        if traced is None:
             return _scan.run_cell(cell, params, xs, mask, sweep, reverse=reverse, dtype=dtype)
-        assert isinstance(cell, GatedCell)
         (state,), ys = _fused.run_cells(
-            cell, (params,), xs, mask, (sweep,), reverse=(reverse,), dtype=dtype
+            traced, (params,), xs, mask, (sweep,), reverse=(reverse,), dtype=dtype
         )
         return state, ys
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jrnn.cells._cell import Cell
+from jrnn.cells._key import LayerKey
 from jrnn.cells._layer import Layer, State
 from jrnn.recurrence._bidirectional import MERGES, Bidirectional
 from jrnn.recurrence._dropout import dropout, split_key
@@ -51,7 +52,8 @@ def _run_both_ways(
     reverse = (whole.reverse, not whole.reverse)
     directions = tuple(map(Direction, whole.params, whole.state, split_key(whole.key, 2), reverse))
     forward, backward = layer._directions
-    if forward == backward and isinstance(forward, Cell):  # the kernel takes both in one launch
+    if isinstance(forward, Cell) and LayerKey(forward) == LayerKey(backward):
+        # The kernel takes both in one launch.
         states, ys = run_cell(forward, directions, xs, call)
         if layer.merge == "concat":
             return states, ys
