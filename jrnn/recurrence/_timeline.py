@@ -1,0 +1,70 @@
+"""The loop over time, and what masks and resets do to the state between its steps."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jrnn.cells._layer import State
+from jrnn.recurrence._sweep import where_rows
+
+# From a state and one step's inputs to the new state, the output, and anything else to be kept.
+Step = Callable[[State, Any], tuple[State, jax.Array, Any]]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Timeline:
+    """Everything about a loop but its step. None of it has a derivative.
+
+    Attributes:
+        real: `[T, B]`, False at the steps whose results are dropped.
+        resets: `[T, B]`, True where the state becomes `fresh` just before the step.
+        fresh: The cell's initial state, if there are resets.
+        reverse: Whether the steps run last to first.
+        unroll: The number of steps in the loop's body.
+    """
+
+    real: jax.Array | None
+    resets: jax.Array | None
+    fresh: State | None
+    reverse: bool = dataclasses.field(metadata={"static": True})
+    unroll: int = dataclasses.field(default=1, metadata={"static": True})
+
+    def scan(self, step: Step, state: State, inputs: Any) -> tuple[State, jax.Array, Any]:
+        """The last state, the outputs `[T, B, H]`, and what each step kept."""
+
+        def body(state: State, at_step: Any) -> tuple[State, Any]:
+            x, real, reset = at_step
+            if reset is not None:
+                state = _select(reset, self.fresh, state)
+            if real is None:
+                state, y, kept = step(state, x)
+                return state, (y, kept)
+            new_state, y, kept = step(state, x)
+            state, y = _select(real, (new_state, y), (state, jnp.zeros_like(y)))
+            return state, (y, kept)
+
+        steps = (inputs, self.real, self.resets)
+        state, (ys, kept) = jax.lax.scan(
+            body, state, steps, reverse=self.reverse, unroll=self.unroll
+        )
+        return state, ys, kept
+
+    def for_tangents(self) -> "Timeline":
+        """The timeline of the state's tangent, in which every constant state is zero."""
+        return dataclasses.replace(self, fresh=jax.tree.map(jnp.zeros_like, self.fresh))
+
+    def part(self, steps: slice, *, unroll: int) -> "Timeline":
+        """The timeline of some of the steps."""
+        real, resets = jax.tree.map(lambda flags: flags[steps], (self.real, self.resets))
+        return dataclasses.replace(self, real=real, resets=resets, unroll=unroll)
+
+
+@functools.partial(jax.checkpoint, prevent_cse=False)
+def _select(condition: jax.Array, chosen: Any, other: Any) -> Any:
+    """`where_rows`, for whose gradient one flag a row is stored, and not one a unit."""
+    return where_rows(condition, chosen, other)
