@@ -45,7 +45,19 @@ def _grid(hiddens: tuple[int, ...], batches: tuple[int, ...], steps: int) -> lis
 
 
 BETWEEN = _grid((96, 200, 320, 650, 768), (1, 7, 64, 500), steps=128)
-LARGE = _grid((512, 1024), (256, 1024), steps=32)
+LARGE_SHAPES = [
+    Shape(80, 70, 1150, 1150),
+    Shape(64, 200, 1536, 1536),
+    Shape(32, 128, 2048, 2048),
+    Shape(512, 128, 512, 512),
+    Shape(256, 100, 1024, 1024),
+    Shape(4096, 64, 128, 128),
+]
+LARGE = [Layer(shape, *kind) for shape in LARGE_SHAPES for kind in KINDS[:2]]
+ON_SCAN = [Layer(shape, "LSTM", "float32") for shape in (SHAPES["h256"], LARGE_SHAPES[1])]
+
+# The main cases and the CTC loss are also run with the instructions and limits of these.
+OTHER_GPUS = ("A100", "L4")
 
 VARIANTS = ("lengths", "mask", "resets", "user's cell", "both directions")
 VARIED = [

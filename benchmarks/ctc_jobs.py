@@ -1,5 +1,6 @@
 """The CTC loss and its gradient from float32 logits, measured in jrnn, PyTorch and optax."""
 
+import contextlib
 from typing import Any
 
 import jax
@@ -7,7 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from ctc_problems import random_problem
-from harness import QUICK_COMPILE, Measure, milliseconds, normal, relative_error
+from harness import (
+    QUICK_COMPILE,
+    Measure,
+    both_times,
+    jax_queue,
+    milliseconds,
+    normal,
+    relative_error,
+)
 
 import jrnn
 
@@ -16,16 +25,23 @@ def _with_gradient(loss: Any, **options: Any) -> Any:
     return jax.jit(jax.value_and_grad(lambda *args: loss(*args, **options).sum()))
 
 
-def jrnn_job(shape: tuple[int, int, int, int]) -> Measure:
-    """The fused kernels, checked against scan in float64."""
+def jrnn_job(shape: tuple[int, int, int, int], gpu: str | None = None) -> Measure:
+    """The fused kernels, checked against scan in float64. `gpu` is one to assume."""
     logits, labels = random_problem(*shape)
-    ours = _with_gradient(jrnn.ctc_loss, implementation="pallas").lower(logits, labels).compile()
+    with jrnn.assume_gpu(gpu) if gpu else contextlib.nullcontext():
+        ours = _with_gradient(jrnn.ctc_loss, implementation="pallas").lower(logits, labels)
+    ours, queue = ours.compile(), jax_queue()
     with jax.enable_x64(True):
         wide = logits.astype(jnp.float64), labels
         reference = _with_gradient(jrnn.ctc_loss, implementation="scan").lower(*wide)
         expected = jax.device_get(reference.compile(QUICK_COMPILE)(*wide))
     error = relative_error(ours(logits, labels), expected)
-    return lambda: {"train_ms": milliseconds(lambda: ours(logits, labels)), "error": error}
+
+    def measure() -> dict[str, Any]:
+        call_time, gpu_time = both_times(lambda: ours(logits, labels), queue)
+        return {"train_ms": call_time, "train_gpu_ms": gpu_time, "error": error}
+
+    return measure
 
 
 def optax_job(shape: tuple[int, int, int, int]) -> Measure:

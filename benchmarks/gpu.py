@@ -9,6 +9,7 @@ docs/benchmarks.md. It fails if any result is wrong.
 import argparse
 import itertools
 import json
+import re
 import sys
 from functools import partial
 from pathlib import Path
@@ -50,10 +51,16 @@ def all_jobs():
         add("jrnn", layer, layer[:3], recurrence_jobs.jrnn_job, *layer, main)
         for rival in [] if layer.variant else cases.cudnn_rivals(layer):
             add("cudnn", rival, "torch", recurrence_jobs.cudnn_job, *rival[:3], main)
+    for gpu, layer in itertools.product(cases.OTHER_GPUS, cases.MAIN):
+        add(gpu, layer, layer[:3], recurrence_jobs.assumed_job, gpu, *layer)
+    for layer in cases.ON_SCAN:
+        add("scan", layer, layer[:3], recurrence_jobs.scan_job, *layer)
     for shape in cases.SHAPES.values():
         add("flax", shape, shape, recurrence_jobs.flax_job, shape)
     for name, shape in ctc_problems.SHAPES.items():
         add("jrnn", name, name, ctc_jobs.jrnn_job, shape)
+        for gpu in cases.OTHER_GPUS:
+            add(gpu, name, name, ctc_jobs.jrnn_job, shape, gpu)
         add("optax", name, name, ctc_jobs.optax_job, shape)
         add("torch", name, "torch", ctc_jobs.torch_job, shape)
     for case in itertools.product(decoding.FUNCTIONS, decoding.STRETCHES):
@@ -77,16 +84,19 @@ def main():
     parser.add_argument(
         "--reuse", action="store_true", help="report saved results; measure nothing"
     )
+    parser.add_argument("--only", default="", help="measure the jobs whose names match this regex")
     options = parser.parse_args()
 
     if not options.reuse:
-        options.results.write_text(json.dumps(measure_all(all_jobs()), indent=1))
+        jobs = {name: job for name, job in all_jobs().items() if re.search(options.only, name)}
+        options.results.write_text(json.dumps(measure_all(jobs), indent=1))
     results = json.loads(options.results.read_text())
     if wrong := [f"{name}: {each}" for name, each in results.items() if is_wrong(name, each)]:
         sys.exit("\n".join(["These cases failed or were wrong:", *wrong]))
-    import report
+    if not options.only:
+        import report
 
-    print(report.write(results, Path(__file__).parents[1] / "docs"))
+        print(report.write(results, Path(__file__).parents[1] / "docs"))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Compiles many benchmark jobs at once, and then times them one at a time on a quiet GPU."""
 
 import collections
+import functools
 import multiprocessing
 import os
 import statistics
@@ -13,11 +14,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+import jrnn
+
 Measure = Callable[[], dict[str, Any]]
 
 # For references, which are run once and not timed.
 QUICK_COMPILE = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
+_QUEUED = 20
 _prepared: dict[Hashable, Measure] = {}
 
 
@@ -55,8 +59,57 @@ def milliseconds(call: Callable[[], Any], wait: Any = jax.block_until_ready) -> 
     while time.perf_counter() < warm:
         if (first := queue(1)) > 500:
             return first
-    count = max(1, min(20, int(40 / queue(1))))
+    count = max(1, min(_QUEUED, int(40 / queue(1))))
     return statistics.median(queue(count) for _ in range(5))
+
+
+class Queue(NamedTuple):
+    """How to watch one framework's queue of GPU work.
+
+    Attributes:
+        stall: Queues work that keeps the GPU waiting for some tens of milliseconds.
+        is_done: Whether a result of `stall` is ready.
+        wait: Waits for a result of `stall` or of a call.
+    """
+
+    stall: Callable[[], Any]
+    is_done: Callable[[Any], bool]
+    wait: Callable[[Any], Any]
+
+
+@functools.cache
+def jax_queue() -> Queue:
+    """Its stall is a very long sequence through one unit."""
+    cell = jrnn.GRUCell(1)
+    arguments = cell.init(jax.random.key(0), 1), jax.device_put(normal((1, 150_000, 1), 0))
+    run = jax.jit(functools.partial(jrnn.run, cell, implementation="pallas"))
+    run = run.lower(*arguments).compile()
+    return Queue(lambda: run(*arguments)[1], lambda ys: ys.is_ready(), jax.block_until_ready)
+
+
+def both_times(call: Callable[[], Any], queue: Queue) -> tuple[float, float]:
+    """The time of one call, and its GPU time, which leaves out the host's cost of making it.
+
+    For the GPU time, 20 calls are queued behind a stall, so that the GPU never waits for the host.
+    It includes the gaps between kernels. For a call of over 2 ms the two times are one.
+    """
+
+    def behind_a_stall() -> float:
+        stalled = queue.stall()
+        for _ in range(_QUEUED):
+            result = call()
+        if queue.is_done(stalled):  # the host was too slow for that
+            queue.wait(result)
+            return call_time
+        queue.wait(stalled)
+        start = time.perf_counter()
+        queue.wait(result)
+        return (time.perf_counter() - start) * 1e3 / _QUEUED
+
+    call_time = milliseconds(call, queue.wait)
+    if call_time > 2:
+        return call_time, call_time
+    return call_time, statistics.median(behind_a_stall() for _ in range(5))
 
 
 def relative_error(actual: Any, expected: Any) -> float:

@@ -14,7 +14,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from cases import Shape
-from harness import QUICK_COMPILE, Measure, milliseconds, normal, relative_error
+from harness import (
+    QUICK_COMPILE,
+    Measure,
+    Queue,
+    both_times,
+    jax_queue,
+    milliseconds,
+    normal,
+    relative_error,
+)
 from stopwatch import best_milliseconds
 
 import jrnn
@@ -80,29 +89,62 @@ def _compile_training(*case: Any) -> Any:
     return jax.jit(_training(forward)).lower(*arguments).compile()
 
 
+@functools.cache
+def _compile_reference(*case: Any) -> Callable[[], Any]:
+    """Training on scan, at full float32 precision."""
+    forward, arguments = _problem(*case)
+    wide = *jax.tree.map(lambda x: x.astype(np.float32), arguments[:3]), arguments[3]
+    with jax.default_matmul_precision("highest"):
+        on_scan = jax.jit(_training(functools.partial(forward, implementation="scan")))
+        return functools.partial(on_scan.lower(*wide).compile(QUICK_COMPILE), *wide)
+
+
+def _measure_training(train: Any, case: tuple[Any, ...]) -> Measure:
+    reference, queue = _compile_reference(*case), jax_queue()
+
+    def measure() -> dict[str, Any]:
+        arguments = jax.device_put(_problem(*case)[1])
+        call_time, gpu_time = both_times(lambda: train(*arguments), queue)
+        return {
+            "error": relative_error(train(*arguments), reference()),
+            "train_ms": call_time,
+            "train_gpu_ms": gpu_time,
+            "peak_bytes": _peak_bytes(train),
+        }
+
+    return measure
+
+
+def assumed_job(gpu: str, *case: Any) -> Measure:
+    """The fused kernels with another GPU's instructions and limits."""
+    forward, arguments = _problem(*case)
+    with jrnn.assume_gpu(gpu):
+        train = jax.jit(_training(forward)).lower(*arguments).compile()
+    return _measure_training(train, case)
+
+
+def scan_job(*case: Any) -> Measure:
+    forward, arguments = _problem(*case)
+    on_scan = jax.jit(_training(functools.partial(forward, implementation="scan")))
+    return _measure_training(on_scan.lower(*arguments).compile(), case)
+
+
 def jrnn_job(shape: Shape, cell: str, dtype: str, variant: str, inference: bool) -> Measure:
-    """The fused kernels, checked against scan at full float32 precision."""
-    forward, arguments = _problem(shape, cell, dtype, variant)
+    """The fused kernels, checked against scan."""
+    case = shape, cell, dtype, variant
+    forward, arguments = _problem(*case)
     inputs = arguments[0], arguments[1], arguments[3]
     train, plain = (_compile_training(shape, cell, dtype, each) for each in (variant, ""))
     infer = jax.jit(forward).lower(*inputs).compile() if inference else None
-    wide = jax.tree.map(lambda x: x.astype(np.float32), arguments[:3])
-    with jax.default_matmul_precision("highest"):
-        on_scan = jax.jit(_training(functools.partial(forward, implementation="scan")))
-        reference = on_scan.lower(*wide, arguments[3]).compile(QUICK_COMPILE)
+    measure_training = _measure_training(train, case)
 
     def measure() -> dict[str, Any]:
-        params, xs, d_ys, options = jax.device_put(arguments)
-        expected = reference(*wide, options)
-        facts = {
-            "error": relative_error(train(params, xs, d_ys, options), expected),
-            "train_ms": milliseconds(lambda: train(params, xs, d_ys, options)),
-            "peak_bytes": _peak_bytes(train),
-        }
+        facts = measure_training()
         if infer:
-            error = relative_error(infer(params, xs, options), expected[0])
+            call = functools.partial(infer, *jax.device_put(inputs))
+            error = relative_error(call(), _compile_reference(*case)()[0])
             facts["error"] = float(np.maximum(facts["error"], error))
-            facts["forward_ms"] = milliseconds(lambda: infer(params, xs, options))
+            facts["forward_ms"], facts["forward_gpu_ms"] = both_times(call, jax_queue())
         if variant:
             cases = (train, arguments), (plain, _problem(shape, cell, dtype, "")[1])
             calls = [functools.partial(call, *jax.device_put(given)) for call, given in cases]
@@ -172,8 +214,13 @@ def cudnn_job(shape: Shape, cell: str, dtype: str, inference: bool) -> Measure:
             call()
         return graph
 
-    def replay_time(call: Callable[[], Any]) -> float:
-        return milliseconds(capture(call).replay, lambda _: torch.cuda.synchronize())
+    def stall() -> Any:
+        torch.cuda._sleep(20_000_000)
+        return stream.record_event()
+
+    def replay_times(call: Callable[[], Any]) -> tuple[float, float]:
+        queue = Queue(stall, torch.cuda.Event.query, lambda done: (done or stream).synchronize())
+        return both_times(capture(call).replay, queue)
 
     with torch.cuda.stream(stream):
         build()[0]()  # what cuDNN and cuBLAS allocate once isn't counted as the layer's memory
@@ -184,9 +231,10 @@ def cudnn_job(shape: Shape, cell: str, dtype: str, inference: bool) -> Measure:
     torch.cuda.empty_cache()
 
     def measure() -> dict[str, Any]:
+        facts = {}
         with torch.cuda.stream(stream):
-            calls = zip(["train_ms", "forward_ms"][: 1 + inference], build(), strict=False)
-            facts = {name: replay_time(call) for name, call in calls}
+            for name, call in zip(["train", "forward"][: 1 + inference], build(), strict=False):
+                facts[f"{name}_ms"], facts[f"{name}_gpu_ms"] = replay_times(call)
         torch.cuda.empty_cache()
         return {**facts, "peak_bytes": peak}
 

@@ -10,6 +10,8 @@ import jax
 from pallas_kernels.simulation import simulating
 
 OLDEST_CAPABILITY = (7, 5)
+SM_REGISTERS = 65536
+THREAD_REGISTERS = 255
 _RESERVED_SHARED_BYTES = 1024  # Mosaic keeps a little of a block's shared memory, and aligns it
 _PORTABLE_CLUSTER = 8
 

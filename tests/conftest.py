@@ -7,8 +7,8 @@ import os
 import jax
 import pytest
 
-import pallas_kernels
 import jrnn
+import pallas_kernels
 from jrnn import _dispatch, _platform
 
 CPU_DEVICES = 4

@@ -24,6 +24,7 @@ ORDER = [
 ]
 ROW = {part: row for row, parts in enumerate(ORDER) for part in parts}
 FRAMEWORKS = {
+    "equinox": {"jrnn.interop"},
     "flax": {"jrnn.nnx", "jrnn.linen", "jrnn.interop"},
     "keras": {"jrnn.interop"},
     "onnx": {"jrnn.interop"},

@@ -25,10 +25,10 @@ def from_equinox(cell: Any) -> tuple[GatedCell, Weights]:
 
     Examples:
         >>> import jax, jrnn
-        >>> import equinox  # doctest: +SKIP
-        >>> source = equinox.nn.GRUCell(3, 8, key=jax.random.key(0))  # doctest: +SKIP
-        >>> cell, params = jrnn.interop.from_equinox(source)  # doctest: +SKIP
-        >>> cell, params["input_kernel"].shape  # doctest: +SKIP
+        >>> import equinox
+        >>> source = equinox.nn.GRUCell(3, 8, key=jax.random.key(0))
+        >>> cell, params = jrnn.interop.from_equinox(source)
+        >>> cell, params["input_kernel"].shape
         (GRUCell(hidden_size=8), (3, 24))
     """
     from equinox import nn

@@ -8,7 +8,7 @@ State n is a pair: on label n, or on a blank after it, for n in 0..N. Label 0 is
 Read backwards, frames and labels make a lattice of the same kind, so one program serves both halves
 of a row. A half has a chain of warps, each with a window of consecutive states. Windows overlap by
 a halo of a few lanes. Lacking its neighbour's states, a window goes wrong from one end, by one
-state a frame; so warps can run a whole chunk of frames before they meet to mend the halo.
+state a frame; so warps can run a whole chunk of frames before they exchange their halos.
 """
 
 from typing import Any, NamedTuple
@@ -43,10 +43,15 @@ class Chain:
     """
 
     def __init__(
-        self, machine: Machine, tiling: Tiling, problem: Problem[Buffer], blank_id: int
+        self,
+        machine: Machine,
+        block: Value,
+        tiling: Tiling,
+        problem: Problem[Buffer],
+        blank_id: int,
     ) -> None:
         self.machine, self.tiling = machine, tiling
-        self.half, block = split_index(machine.block, tiling.blocks)
+        self.half, block = split_index(block, tiling.blocks)
         self.row = row = Row(machine, problem, self.half >> 1)
         self.backwards = (self.half & 1) == 1
 

@@ -1,8 +1,9 @@
 """Second launch: each row's loss and, for the gradient, each label's occupancy at each frame.
 
-A cluster owns a row, and half of its blocks start from each end. They `sweep` to the middle, `join`
-there, and `hand_back` the occupancy to the ends. So T frames take T / 2 costly steps and T / 2
-cheap ones. Neighbouring warps meet once a chunk, at a `relay`, and the cluster only in the middle.
+A few blocks own a row, and half of them start from each end. They sum the `alpha`s as far as the
+middle, `join` there, and `backtrace` the occupancy to the ends. So T frames take T / 2 costly steps
+and T / 2 cheap ones. Neighbouring warps exchange a `halo` once a chunk, and all of a row's blocks
+wait for each other only in the middle. They are a cluster where the GPU has one that large.
 """
 
 import functools
@@ -11,15 +12,36 @@ import math
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.ctc import scaled
+from pallas_kernels.ctc import extended_float
+from pallas_kernels.ctc.alpha import Frames, sum_alphas
+from pallas_kernels.ctc.backtrace import backtrace
 from pallas_kernels.ctc.chain import Chain, State
-from pallas_kernels.ctc.hand_back import hand_back, reserve_ring
+from pallas_kernels.ctc.halo import (
+    ClusterHaloExchange,
+    HaloExchange,
+    PacketHaloExchange,
+    inbox_words,
+)
 from pallas_kernels.ctc.join import join
 from pallas_kernels.ctc.problem import CERTAIN, Problem
-from pallas_kernels.ctc.relay import Relay, reserve_inboxes
-from pallas_kernels.ctc.sweep import Frames, sweep
 from pallas_kernels.ctc.tiling import Tiling
-from pallas_kernels.simt import WARP, WARPGROUP, Buffer, Grid, Machine, SharedMemory, launch
+from pallas_kernels.simt import (
+    WARP,
+    WARPGROUP,
+    Buffer,
+    Grid,
+    Machine,
+    SharedMemory,
+    launch,
+    max_polls,
+)
+from pallas_kernels.simt.across_blocks import start_order
+from pallas_kernels.target import current_target
+
+
+def lattice_memory(tiling: Tiling, *, with_occupancy: bool) -> SharedMemory:
+    ring = tiling.ring * tiling.chunk_words if with_occupancy else 0
+    return SharedMemory(inboxes=tiling.warps * inbox_words(tiling), start_order=1, ring=ring)
 
 
 def sum_paths(
@@ -35,30 +57,40 @@ def sum_paths(
     Of a row's n labels, label i is in column i + 1 before its middle frame, and in column n - i
     from there on. Other entries are undefined.
     """
-    memory = SharedMemory()
-    inboxes = reserve_inboxes(memory, tiling)
-    ring = reserve_ring(memory, tiling) if with_occupancy else None
+    memory = lattice_memory(tiling, with_occupancy=with_occupancy)
 
     def kernel(
-        machine: Machine, inputs: tuple[Problem[Buffer], Buffer], out: dict[str, Buffer], _: None
+        machine: Machine,
+        inputs: tuple[Problem[Buffer], Buffer],
+        out: dict[str, Buffer],
+        workspace: Buffer | None,
     ) -> None:
         problem, softmax = inputs
-        chain = Chain(machine, tiling, problem, blank_id)
-        relay = Relay(chain, inboxes)
-        states = sweep(chain, relay, Frames(problem.logits, softmax, blank_id), out.get("shares"))
-        through, total = join(chain, states, out["middle"], out["sums"])
+        halo: HaloExchange
+        if workspace is None:
+            chain = Chain(machine, machine.block, tiling, problem, blank_id)
+            halo = ClusterHaloExchange(chain, memory["inboxes"])
+        else:
+            block = start_order(machine, workspace.at(0), memory["start_order"])
+            chain = Chain(machine, block, tiling, problem, blank_id)
+            halo = PacketHaloExchange(chain, workspace)
+        frames = Frames(problem.logits, softmax, blank_id)
+        states = sum_alphas(chain, halo, frames, out.get("shares"))
+        through, total = join(chain, halo, states, out["middle"], out["sums"])
 
-        loss = -scaled.log(machine, total)
+        loss = -extended_float.log(machine, total)
         loss = jnp.where(loss <= 0, 0.0, loss)  # rounding can leave a certain row just below
         first = ~chain.backwards & (chain.states[0] == 0)
         machine.store(out["loss"].at(0, chain.row.index), machine.pack([loss]), first)
 
-        if ring is not None:
+        if with_occupancy:
             occupancy = [
-                State(*(scaled.ratio(machine, part, total) * float(CERTAIN) for part in state))
+                State(
+                    *(extended_float.ratio(machine, part, total) * float(CERTAIN) for part in state)
+                )
                 for state in through
             ]
-            hand_back(chain, relay, occupancy, out["shares"], ring, out["occupancy"])
+            backtrace(chain, halo, occupancy, out["shares"], memory["ring"], out["occupancy"])
 
     batch, frames, _ = problem.logits.shape
     words = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.int32)
@@ -72,8 +104,10 @@ def sum_paths(
         outputs["shares"] = words((2 * batch, chunks, tiling.chunk * 2 * tiling.width))
         outputs["occupancy"] = words((batch, frames, tiling.width))
 
-    cluster = 2 * tiling.blocks
-    threads = math.ceil(tiling.warps * WARP / WARPGROUP) * WARPGROUP
-    grid = Grid("ctc_lattice", batch * cluster, threads, memory.words, cluster)
-    results, _ = launch(kernel, grid, inputs=(problem, softmax), outputs=outputs)
+    blocks, threads = 2 * tiling.blocks, math.ceil(tiling.warps * WARP / WARPGROUP) * WARPGROUP
+    clustered = blocks <= current_target().max_cluster
+    cluster = blocks if clustered else 1
+    workspace = None if clustered else PacketHaloExchange.workspace(tiling, batch)
+    grid = Grid("ctc_lattice", batch * blocks, threads, memory.words, cluster, max_polls(frames))
+    results, _ = launch(kernel, grid, inputs=(problem, softmax), outputs=outputs, updated=workspace)
     return results["loss"], results.get("occupancy")

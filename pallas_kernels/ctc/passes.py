@@ -62,6 +62,8 @@ def _prepare(
     tiling = tiling or Tiling.choose(classes, labels, dtype)
     if tiling.width <= labels or classes % tiling.vector or tiling.vector * dtype.itemsize > 16:
         raise ValueError(f"{tiling} doesn't fit {labels} labels and {classes} {dtype} classes.")
+    if not tiling.fits():
+        raise ValueError(f"{tiling} doesn't fit this GPU.")
     if labels == 0:  # a kernel can't be given an empty array
         problem = problem._replace(labels=jnp.zeros((batch, 1), jnp.int32))
     return problem, tiling

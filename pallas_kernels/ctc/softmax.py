@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels.ctc.extended_float import LOG2_E
 from pallas_kernels.ctc.logits import Tile
 from pallas_kernels.ctc.problem import Problem, Row
-from pallas_kernels.ctc.scaled import LOG2_E
 from pallas_kernels.ctc.tiling import Tiling
 from pallas_kernels.ctc.warp import across_warp, lane_of, warp_of
 from pallas_kernels.simt import WARP, WARPGROUP, Buffer, Grid, Machine, Value, launch, split_index
@@ -49,14 +49,14 @@ def _kernel(
         for vector, words in zip(tile.vectors, tile.load(real), strict=True):
             _, inside = tile.locate(vector)
             logits += [jnp.where(inside, logit, -np.inf) for logit in tile.decode(words)]
-        peak = functools.reduce(jnp.maximum, logits, earlier_peak)
+        peak = functools.reduce(machine.maximum, logits, earlier_peak)
         added = functools.reduce(jnp.add, [below_peak(machine, logit, peak) for logit in logits])
         return peak, total * below_peak(machine, earlier_peak, peak) + added
 
     tiles = jnp.where(real, math.ceil(classes / tiling.tile), 0)
     lowest = jnp.float32(np.finfo(np.float32).min)  # finite, so that -inf minus it is no NaN
     lane_peak, total = machine.loop(tiles, add_tile, (lowest, jnp.float32(0)))
-    peak = across_warp(machine, jnp.maximum, lane_peak)
+    peak = across_warp(machine, machine.maximum, lane_peak)
     total = across_warp(machine, jnp.add, total * below_peak(machine, lane_peak, peak))
 
     peak = jnp.where(total >= 0, peak, np.nan)

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from pallas_kernels.simt import SHARED_WORDS, WARP
+from pallas_kernels.simt import WARP
+from pallas_kernels.target import current_target
 
-_MOST_BLOCKS = 4  # a cluster has at most 8 blocks, and holds both halves of a row
+_USUAL_BLOCKS = 4  # for half a row, so that both halves fit in a cluster of 8
 _MOST_WARPS = 16  # in a block, which leaves each thread 128 registers
+_MOST_INDICES = 2**28  # of frames or of classes, so that rows and strides stay in 32 bits
 _SCHEDULERS = 4  # in an SM: up to this many warps run without taking turns
-_RING_WORDS = SHARED_WORDS * 7 // 8  # the rest is for the relays
 
 # (states, chunk, longest chain), best first. One state a thread has the shortest frames, four have
 # the fewest instructions, and the last two give up speed to fit in registers and shared memory.
@@ -26,7 +27,7 @@ class Tiling:
 
     Attributes:
         states: Consecutive lattice states in one thread.
-        chunk: Frames between two meetings of neighbouring warps.
+        chunk: Frames between two halo exchanges.
         warps: Warps of one block that hold states.
         blocks: Blocks that share half a row.
         vector: Logits in one load, in the kernels that read whole frames.
@@ -45,16 +46,15 @@ class Tiling:
             self.states in (1, 2, 4, 8, 16)
             and 1 <= self.chunk <= 16
             and 1 <= self.warps <= _MOST_WARPS
-            and 1 <= self.blocks <= _MOST_BLOCKS
+            and self.blocks >= 1
             and self.vector in (1, 2, 4, 8)
             and self.loads >= 1
-            and self.ring >= 2
         ):
             raise ValueError(f"The CTC kernels can't run with {self}.")
 
     @classmethod
     def choose(cls, classes: int, labels: int, dtype: DTypeLike) -> Self:
-        """The tiling for V = `classes` and N = `labels`."""
+        """The tiling for V = `classes` and N = `labels`, on the current target."""
         vector = math.gcd(classes, 16 // np.dtype(dtype).itemsize)  # keeps every frame aligned
         while vector > 1 and classes <= WARP * vector // 2:  # and most lanes busy
             vector //= 2
@@ -64,10 +64,12 @@ class Tiling:
         for states, chunk, longest in _CHOICES:
             overlap = math.ceil(chunk / states) * states
             chain = max(1, math.ceil((labels + 1 - overlap) / (WARP * states - overlap)))
-            if chain <= longest:
-                blocks = min(_MOST_BLOCKS, math.ceil(chain / _SCHEDULERS))
+            most_warps, most_blocks = _limits(states, chunk)
+            if chain <= min(longest, most_warps * most_blocks):
+                blocks = min(_USUAL_BLOCKS, most_blocks, math.ceil(chain / _SCHEDULERS))
+                blocks = max(blocks, math.ceil(chain / most_warps))
                 return cls(states, chunk, math.ceil(chain / blocks), blocks, vector, loads)
-        raise ValueError(f"The CTC kernels take up to {MOST_LABELS} labels, not {labels}.")
+        raise ValueError(f"The CTC kernels take up to {most_labels()} labels, not {labels}.")
 
     @property
     def chain(self) -> int:
@@ -90,9 +92,19 @@ class Tiling:
         return self.lanes * self.states
 
     @property
+    def chunk_words(self) -> int:
+        """The size of a block's shares for one chunk."""
+        return self.chunk * self.warps * WARP * 2 * self.states
+
+    @property
     def ring(self) -> int:
         """Chunks of shares that a block keeps in shared memory."""
-        return min(4, _RING_WORDS // (self.chunk * self.warps * WARP * 2 * self.states))
+        return min(4, _ring_words() // self.chunk_words)
+
+    def fits(self) -> bool:
+        """Whether the current target has room for it, with all of a row's blocks resident."""
+        most_warps, most_blocks = _limits(self.states, self.chunk)
+        return self.warps <= most_warps and self.blocks <= most_blocks
 
     @property
     def tile(self) -> int:
@@ -100,8 +112,21 @@ class Tiling:
         return WARP * self.vector * self.loads
 
 
-MOST_LABELS = Tiling(*_CHOICES[-1][:2], _MOST_WARPS, _MOST_BLOCKS, vector=1, loads=1).width - 1
-_MOST_INDICES = 2**28  # of frames or of classes, so that rows and strides stay in 32 bits
+def _ring_words() -> int:
+    return current_target().shared_words * 7 // 8  # the rest is for the halo exchange
+
+
+def _limits(states: int, chunk: int) -> tuple[int, int]:
+    """The most warps in a block and the most blocks for half a row, on the current target."""
+    two_chunks = 2 * chunk * WARP * 2 * states
+    return min(_MOST_WARPS, _ring_words() // two_chunks), current_target().sms // 2
+
+
+def most_labels() -> int:
+    """The longest row of labels. Only a GPU with very few SMs lowers it."""
+    states, chunk, longest = _CHOICES[-1]
+    chain = min(longest, math.prod(_limits(states, chunk)))
+    return (chain * (WARP - 1) + 1) * states - 1  # with a halo of one lane
 
 
 def unsupported_reason(shape: tuple[int, ...], labels: int, dtype: DTypeLike) -> str | None:
@@ -109,8 +134,10 @@ def unsupported_reason(shape: tuple[int, ...], labels: int, dtype: DTypeLike) ->
     batch, frames, classes = shape
     if np.dtype(dtype) not in (jnp.float32, jnp.bfloat16, jnp.float16):
         return f"the kernel takes float32, bfloat16 or float16 logits, not {np.dtype(dtype).name}"
-    if labels > MOST_LABELS:
-        return f"the kernel takes up to {MOST_LABELS} labels a row, not {labels}"
+    if current_target().sms < 2:
+        return "the kernel needs two SMs, and this GPU has one"
+    if labels > most_labels():
+        return f"the kernel takes up to {most_labels()} labels a row, not {labels}"
     if max(batch * frames, classes) >= _MOST_INDICES:
         return f"the kernel takes B * T and V below {_MOST_INDICES}, not logits {list(shape)}"
     return None

@@ -1,6 +1,6 @@
-"""What the recurrence kernels are given, and what they keep for the backward pass.
+"""What the recurrence kernels are given, and what they dropout_mask for the backward pass.
 
-Last axes are laid out as `seats.py` says. In the kernels, these tuples hold buffers.
+Last axes are laid out as `thread_tile.py` says. In the kernels, these tuples hold buffers.
 """
 
 from typing import Any, NamedTuple
@@ -12,12 +12,12 @@ class Controls(NamedTuple):
     Attributes:
         flags: `[B, T, directions]` int32, of `REAL` and `RESET_AFTER`.
         reset_state: `[B, ...]` for each part of the state: what a reset replaces it with.
-        keep: `[B, ...]`, recurrent dropout's factor on the h that enters the product.
+        dropout_mask: `[B, ...]`, recurrent dropout's factor on the h that enters the product.
     """
 
     flags: Any = None
     reset_state: Any = None
-    keep: Any = None
+    dropout_mask: Any = None
 
 
 class Saved(NamedTuple):

@@ -1,8 +1,8 @@
 """The backward kernel: the forward kernel's steps, last to first.
 
 A thread keeps its units' state cotangent in registers, and sums the gradients of their biases and
-unit parameters. Threads meet only in the recurrent product. One idle step at the end takes in the
-last product, which belongs to the initial state.
+unit parameters. Threads wait for each other only in the matmul. One idle step at the end takes in
+the last matmul, which belongs to the initial state.
 """
 
 from collections.abc import Sequence
@@ -14,11 +14,10 @@ import jax.numpy as jnp
 from pallas_kernels.recurrence.arrays import Controls, Saved
 from pallas_kernels.recurrence.forward import saved_state
 from pallas_kernels.recurrence.gates import Gates, Operands
-from pallas_kernels.recurrence.pairs import Pair, add, by_plane, by_unit, drop_out, select
-from pallas_kernels.recurrence.plan import Plan
-from pallas_kernels.recurrence.schedules import launch_sweep
-from pallas_kernels.recurrence.seats import RESET_AFTER
-from pallas_kernels.recurrence.sweep import Arrays, Begin, Step
+from pallas_kernels.recurrence.pairs import Pair, add, by_slice, by_unit, drop_out, select
+from pallas_kernels.recurrence.schedules import Schedule
+from pallas_kernels.recurrence.thread_tile import RESET_AFTER
+from pallas_kernels.recurrence.time_loop import Arrays, Begin, Step
 from pallas_kernels.simt import Machine, Value
 
 
@@ -44,9 +43,9 @@ def backward_sources(gates: Gates, controls: Controls, saved: Saved, d_ys: Any) 
     return [d_ys, saved.from_input, *state] + [saved.from_hidden] * bool(gates.separate)
 
 
-def sweep_backward(
+def run_backward(
     gates: Gates,
-    plan: Plan,
+    schedule: Schedule,
     reverse: Sequence[bool],
     saved: Saved,
     recurrent_kernel: jax.Array,
@@ -55,7 +54,7 @@ def sweep_backward(
     d_final: Sequence[jax.Array],
     d_ys: jax.Array,
 ) -> Cotangents:
-    """Pulls the cotangents of `sweep_forward`'s results back, reusing `saved.from_input`."""
+    """Pulls the cotangents of `run_forward`'s results back, reusing `saved.from_input`."""
     steps, columns = d_ys.shape[1:]
     totalled = gates.count + gates.unit_params
     resets = controls.reset_state is not None
@@ -65,10 +64,10 @@ def sweep_backward(
         from_input, d_from_hidden = arrays.rewritten, arrays.written
         (d_final, totals_so_far), (d_initial, unit_totals) = arrays.initial, arrays.final
         sources = backward_sources(gates, controls, saved._replace(from_input=from_input), d_ys)
-        sweep = begin(sources, controls.flags, [not flag for flag in reverse])
-        seats, zero = sweep.seats, jnp.float32(0)
-        params = by_unit([seats[0].load(param, 0) for param in unit_params])
-        keep = [seat.load_planes(controls.keep, seat.batch_row) for seat in seats]
+        loop = begin(sources, controls.flags, [not flag for flag in reverse])
+        tiles, zero = loop.tiles, jnp.float32(0)
+        params = by_unit([tiles[0].load(param, 0) for param in unit_params])
+        dropout_mask = [tile.load_slices(controls.dropout_mask, tile.batch_row) for tile in tiles]
 
         def prepare(step: Value, flags: Value, inputs: list[list[Pair]]) -> Any:
             [d_output], from_input, *rest = inputs
@@ -81,16 +80,18 @@ def sweep_backward(
 
         def advance(index: int, carry: Any, prepared: Any, product: list[Pair]) -> Step:
             (d_state, totals), (flags, d_output, slopes) = carry, prepared
-            d_state = [add(d_state[0], drop_out(product[0], keep[index])), *d_state[1:]]
-            real, units = seats[index].real_units(flags), []
+            d_state = [add(d_state[0], drop_out(product[0], dropout_mask[index])), *d_state[1:]]
+            real, units = tiles[index].real_units(flags), []
             for unit, d_after in enumerate(by_unit(d_state)):
                 if resets:
                     d_after = select(flags & RESET_AFTER == 0, d_after, [zero] * gates.states)
                 d_new = [d_after[0] + d_output[unit], *d_after[1:]]
                 pulled = gates.pull_back(gpu, slopes[unit], d_new)
                 skipped = jax.tree.map(lambda _: zero, pulled)._replace(state=d_after)
-                units.append(map(select, [real[unit]] * 4, pulled, skipped))
-            d = Operands._make(map(by_plane, zip(*units, strict=True)))
+                units.append(
+                    [select(real[unit], *each) for each in zip(pulled, skipped, strict=True)]
+                )
+            d = Operands._make(map(by_slice, zip(*units, strict=True)))
             separate = dict(zip(gates.separate, d.from_hidden, strict=True))
             d_product = [separate.get(gate, pair) for gate, pair in enumerate(d.from_input)]
             totals = list(map(add, totals, [*d.from_input, *d.unit_params]))
@@ -100,29 +101,30 @@ def sweep_backward(
         targets = [from_input] + [d_from_hidden] * bool(gates.separate)
         nothing = [[zero, zero]] * totalled
         carries = [
-            ([seat.load(part, seat.batch_row) for part in d_final], nothing) for seat in seats
+            ([tile.load(part, tile.batch_row) for part in d_final], nothing) for tile in tiles
         ]
-        so_far = seats[0].load_planes(totals_so_far, seats[0].thread_row)
-        first = [[[zero, zero]] * gates.count] * plan.passes
-        carries = sweep.run(carries, first, prepare, advance, targets)
-        for seat, (d_state, totals) in zip(seats, carries, strict=True):
+        so_far = tiles[0].load_slices(totals_so_far, tiles[0].summed_row)
+        first = [[[zero, zero]] * gates.count] * len(tiles)
+        carries = loop.run(carries, first, prepare, advance, targets)
+        for tile, (d_state, totals) in zip(tiles, carries, strict=True):
             so_far = list(map(add, so_far, totals)) if so_far else totals
             for buffer, part in zip(d_initial, d_state, strict=True):
-                seat.store_planes(buffer, seat.batch_row, [part])
-        seats[0].store_planes(unit_totals, seats[0].thread_row, so_far)
+                tile.store_slices(buffer, tile.batch_row, [part])
+        tiles[0].store_slices(unit_totals, tiles[0].summed_row, so_far)
 
     read = saved._replace(from_input=None), unit_params, controls._replace(reset_state=None), d_ys
-    gate_planes = jax.ShapeDtypeStruct(saved.from_input.shape, d_ys.dtype)
+    gate_slices = jax.ShapeDtypeStruct(saved.from_input.shape, d_ys.dtype)
     arrays = Arrays(
         read=read,
         rewritten=saved.from_input,
-        written=gate_planes if gates.separate else None,
+        written=gate_slices if gates.separate else None,
         initial=(list(d_final), None),
         final=(
             [jax.ShapeDtypeStruct(part.shape, jnp.float32) for part in d_final],
-            jax.ShapeDtypeStruct((plan.thread_rows, totalled * columns), jnp.float32),
+            jax.ShapeDtypeStruct((schedule.config.summed_rows, totalled * columns), jnp.float32),
         ),
     )
-    arrays = launch_sweep(kernel, plan, recurrent_kernel, steps + 1, arrays)
-    d_from_hidden = arrays.written if gates.separate else arrays.rewritten
-    return Cotangents(arrays.rewritten, d_from_hidden, *arrays.final)
+    arrays = schedule.launch(kernel, recurrent_kernel, steps + 1, arrays)
+    d_from_input = arrays.rewritten.astype(d_ys.dtype)
+    d_from_hidden = arrays.written if gates.separate else d_from_input
+    return Cotangents(d_from_input, d_from_hidden, *arrays.final)

@@ -19,9 +19,6 @@ _SIMPLE: dict[str, Callable[..., Value]] = {
     "neg": jnp.negative,
     "abs": jnp.abs,
     "sign": lambda x: jnp.where(x > 0, 1, jnp.where(x < 0, -1, x)),
-    "max": jnp.maximum,
-    "min": jnp.minimum,
-    "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
     "is_finite": lambda x: jnp.abs(x) < np.inf,
     "eq": jnp.equal,
     "ne": jnp.not_equal,
@@ -39,7 +36,7 @@ OPERATIONS = {
     *_SIMPLE,
     *CASTS,
     *("add", "add_any", "sub", "mul", "div", "square", "one_minus_square", "polynomial"),
-    *("integer_pow", "tanh", "logistic", "round", "select_n"),
+    *("integer_pow", "tanh", "logistic", "round", "select_n", "max", "min", "clamp"),
 }
 
 
@@ -108,6 +105,12 @@ class _Arithmetic:
                 return self.sigmoid(x)
             case "round", [x]:
                 return self.round(x, lax.RoundingMethod(node.parameter))
+            case "max", [x, y]:
+                return self.gpu.maximum(x, y)
+            case "min", [x, y]:
+                return self.gpu.minimum(x, y)
+            case "clamp", [low, x, high]:
+                return self.gpu.minimum(self.gpu.maximum(x, low), high)
             case "select_n", [which, *cases]:
                 return _select(which, cases)
             case "convert_element_type", [x]:

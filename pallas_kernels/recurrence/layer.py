@@ -13,14 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.recurrence.arrays import Controls, Saved
-from pallas_kernels.recurrence.backward import Cotangents, sweep_backward
-from pallas_kernels.recurrence.forward import sweep_forward
+from pallas_kernels.recurrence.backward import Cotangents, run_backward
+from pallas_kernels.recurrence.forward import run_forward
 from pallas_kernels.recurrence.gates import Gates
-from pallas_kernels.recurrence.plan import Work, aligned_size, plane_width
-from pallas_kernels.recurrence.planner import PROCESSORS, choose_plan
-from pallas_kernels.recurrence.seats import REAL, RESET_AFTER
-
-MAX_HIDDEN = 1024
+from pallas_kernels.recurrence.planner import choose_schedule
+from pallas_kernels.recurrence.problem import Problem, aligned_size, slice_width
+from pallas_kernels.recurrence.thread_tile import REAL, RESET_AFTER
+from pallas_kernels.target import current_target
 
 
 def size_reason(batch: int, steps: int) -> str | None:
@@ -46,13 +45,13 @@ class Start(NamedTuple):
         state: `[B, H]` float32 for each part of the state, h first.
         resets: `[B, T]` or None: True replaces the state just before that step is taken.
         reset_state: What replaces it, if there are resets.
-        keep: `[B, H]` or None: recurrent dropout's factor.
+        dropout_mask: `[B, H]` or None: recurrent dropout's factor.
     """
 
     state: Sequence[jax.Array]
     resets: jax.Array | None = None
     reset_state: Sequence[jax.Array] | None = None
-    keep: jax.Array | None = None
+    dropout_mask: jax.Array | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,11 +70,10 @@ class Layer:
 
     def unsupported_reason(self) -> str | None:
         """Why the kernels can't run this layer, whatever the batch, or None if they can."""
-        gates = self.gates
         if self.dtype.name not in ("float32", "bfloat16", "float16"):
             return f"the kernel takes float32, bfloat16 and float16, not {self.dtype}"
-        if gates.hidden > MAX_HIDDEN:
-            return f"hidden size {gates.hidden} is over the kernel's limit of {MAX_HIDDEN}"
+        if not current_target().multiplies(self.dtype):
+            return f"this GPU's tensor cores take float16, not {self.dtype}"
         return None
 
     def forward(
@@ -96,11 +94,13 @@ class Layer:
             for start, first in zip(starts, self._first_resets(starts), strict=True)
         ]
         input_kernel, recurrent_kernel, bias, unit_params = self._join_weights(weights)
-        final, ys, saved = sweep_forward(
+        operands = _align(xs.astype(self.dtype), 2), input_kernel
+        projected = jnp.einsum("btd,dg->btg", *operands, preferred_element_type=self._saved_dtype)
+        final, ys, saved = run_forward(
             self.gates,
-            choose_plan(self._work(len(xs), False, flags=controls.flags is not None)),
+            choose_schedule(self._problem(len(xs), False, flags=controls.flags is not None)),
             self.reverse,
-            jnp.einsum("btd,dg->btg", _align(xs.astype(self.dtype), 2), input_kernel),
+            projected,
             recurrent_kernel,
             bias,
             unit_params,
@@ -123,9 +123,9 @@ class Layer:
         """The cotangents of each direction's weights, of `xs`, and of each direction's state."""
         controls = self._controls(mask, starts)
         input_kernel, recurrent_kernel, _, unit_params = self._join_weights(weights)
-        d = sweep_backward(
+        d = run_backward(
             self.gates,
-            choose_plan(self._work(len(xs), True, flags=controls.flags is not None)),
+            choose_schedule(self._problem(len(xs), True, flags=controls.flags is not None)),
             self.reverse,
             saved,
             recurrent_kernel,
@@ -158,13 +158,19 @@ class Layer:
             gradients.append(jax.tree.map(lambda each: each.sum(axis=0), terms))
         return gradients
 
-    def _work(self, batch: int, backward: bool, *, flags: bool) -> Work:
-        gates, words = self.gates, self.dtype.itemsize // 2
-        streamed = words * gates.count + flags
+    @property
+    def _saved_dtype(self) -> np.dtype:
+        """Rounding a gate's operands could send backward down another branch than forward took."""
+        return np.dtype("float32") if self.gates.branches else self.dtype
+
+    def _problem(self, batch: int, backward: bool, *, flags: bool) -> Problem:
+        gates, saved_words = self.gates, self._saved_dtype.itemsize // 2
+        words = saved_words * gates.count + flags
         if backward:
-            streamed += words * (1 + len(gates.separate)) + 2 * len(gates.needed_state)
+            words += self.dtype.itemsize // 2 + saved_words * len(gates.separate)
+            words += 2 * len(gates.needed_state)
         sizes = batch, len(self.reverse), gates.hidden, gates.count
-        return Work(*sizes, self.dtype, backward, streamed)
+        return Problem(*sizes, self.dtype, backward, words, current_target())
 
     def _first_resets(self, starts: Sequence[Start]) -> list[Any]:
         """The kernels reset after a step, so a reset before the first is applied out here."""
@@ -186,7 +192,7 @@ class Layer:
         return Controls(
             jnp.stack(list(map(flags, starts, self.reverse)), axis=-1) if steered else None,
             self._join([start.reset_state for start in starts]),
-            self._join([start.keep for start in starts]),
+            self._join([start.dropout_mask for start in starts]),
         )
 
     def _join_weights(self, weights: Sequence[Weights]) -> Weights:
@@ -199,7 +205,7 @@ class Layer:
         recurrent = recurrent.reshape(*recurrent.shape[:2], self.gates.count, -1)
         return Weights(_align(input_kernel, 0), recurrent, *vectors)
 
-    # Between `[..., planes·H]` for each direction and the kernels' `[..., directions·planes·width]`
+    # Between `[..., slices·H]` for each direction and the kernels' `[..., directions·slices·width]`
 
     def _join(self, directions: Sequence[Any]) -> Any:
         return jax.tree.map(lambda *parts: self._pad(jnp.concatenate(parts, -1)), *directions)
@@ -209,25 +215,26 @@ class Layer:
         return [list(direction) for direction in zip(*parts, strict=True)]
 
     def _pad(self, array: jax.Array) -> jax.Array:
-        return _resize_planes(array, self.gates.hidden, self._width)
+        return _resize_slices(array, self.gates.hidden, self._width)
 
     def _trim(self, array: jax.Array) -> jax.Array:
-        return _resize_planes(array, self._width, self.gates.hidden)
+        return _resize_slices(array, self._width, self.gates.hidden)
 
     @property
     def _width(self) -> int:
-        return plane_width(self.gates.hidden, self.dtype)
+        return slice_width(self.gates.hidden, self.dtype)
 
 
-def _pieces(terms: int, hidden: int, planes: int) -> int:
+def _pieces(terms: int, hidden: int, slices: int) -> int:
     """Into how many equal pieces to cut the sum that gives a weight gradient.
 
     Few weights make too few tiles to fill the GPU. XLA would cut the sum itself, but into a power
     of two, after padding and so copying both operands. A piece is long enough that its sum takes
     less memory than its terms.
     """
-    to_fill = 2 * PROCESSORS * 128 * 64 // (planes * hidden**2)
-    wanted = min(PROCESSORS, to_fill, terms // max(64, 2 * hidden))
+    sms = current_target().sms
+    to_fill = 2 * sms * 128 * 64 // (slices * hidden**2)
+    wanted = min(sms, to_fill, terms // max(64, 2 * hidden))
     return max((n for n in range(2, wanted + 1) if terms % n == 0), default=1)
 
 
@@ -249,12 +256,12 @@ def _align(array: jax.Array, axis: int) -> jax.Array:
     return jnp.pad(array, padding)
 
 
-def _resize_planes(array: jax.Array, old: int, new: int) -> jax.Array:
+def _resize_slices(array: jax.Array, old: int, new: int) -> jax.Array:
     if old == new:
         return array
-    planes = array.reshape(*array.shape[:-1], -1, old)
-    padding = [(0, 0, 0)] * (planes.ndim - 1) + [(0, new - old, 0)]
-    return jax.lax.pad(planes, jnp.zeros((), array.dtype), padding).reshape(*array.shape[:-1], -1)
+    slices = array.reshape(*array.shape[:-1], -1, old)
+    padding = [(0, 0, 0)] * (slices.ndim - 1) + [(0, new - old, 0)]
+    return jax.lax.pad(slices, jnp.zeros((), array.dtype), padding).reshape(*array.shape[:-1], -1)
 
 
 def _where(rows: jax.Array, chosen: Any, others: Sequence[jax.Array]) -> list[jax.Array]:

@@ -13,13 +13,13 @@ from pallas_kernels.simt import Value
 Pair = list[Value]
 
 
-def by_unit(planes: Sequence[Pair]) -> list[list[Value]]:
-    """Turns planes of pairs into each unit's values."""
-    return [[pair[unit] for pair in planes] for unit in (0, 1)]
+def by_unit(slices: Sequence[Pair]) -> list[list[Value]]:
+    """Turns slices of pairs into each unit's values."""
+    return [[pair[unit] for pair in slices] for unit in (0, 1)]
 
 
-def by_plane(units: Sequence[Sequence[Value]]) -> list[Pair]:
-    """Turns each unit's values into planes of pairs."""
+def by_slice(units: Sequence[Sequence[Value]]) -> list[Pair]:
+    """Turns each unit's values into slices of pairs."""
     return [list(pair) for pair in zip(*units, strict=True)]
 
 

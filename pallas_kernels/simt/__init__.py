@@ -1,21 +1,19 @@
 """Kernels written one thread at a time, for Mosaic GPU or for a simulator on the CPU."""
 
-from pallas_kernels.simt.launch import Grid, launch
+from pallas_kernels.simt.grid import Grid, SharedMemory, max_polls
+from pallas_kernels.simt.launch import launch
 from pallas_kernels.simt.machine import (
-    SHARED_WORDS,
     WARP,
     WARPGROUP,
     Buffer,
     Global,
     Machine,
     Shared,
-    SharedMemory,
     Value,
     split_index,
 )
 
 __all__ = [
-    "SHARED_WORDS",
     "WARP",
     "WARPGROUP",
     "Buffer",
@@ -26,5 +24,6 @@ __all__ = [
     "SharedMemory",
     "Value",
     "launch",
+    "max_polls",
     "split_index",
 ]

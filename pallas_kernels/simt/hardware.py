@@ -1,4 +1,4 @@
-"""The machine on a Hopper GPU: a Pallas Mosaic GPU kernel, with each instruction as PTX."""
+"""The machine on a GPU: a Pallas Mosaic GPU kernel, with each instruction as PTX."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir.dialects import math as mlir_math
 from jax.typing import DTypeLike
 
-from pallas_kernels.simt.launch import Grid
+from pallas_kernels.simt.grid import Grid
 from pallas_kernels.simt.machine import (
     WARPGROUP,
     Buffer,
@@ -25,6 +25,7 @@ from pallas_kernels.simt.machine import (
     Value,
 )
 from pallas_kernels.simt.ptx import inline, ptx
+from pallas_kernels.target import Feature, Target
 
 _WORD, _FLOAT = jnp.int32, jnp.float32
 _VECTOR = {1: "b32", 2: "v2.b32", 4: "v4.b32"}
@@ -41,6 +42,7 @@ _APPROXIMATE = {
 def run(
     body: Callable[..., None],
     grid: Grid,
+    target: Target,
     inputs: list[jax.Array],
     updated: list[jax.Array],
     outputs: list[jax.ShapeDtypeStruct],
@@ -53,7 +55,7 @@ def run(
             *buffers, shared = (
                 Buffer(ref, ref.shape, ref.dtype, i >= len(inputs)) for i, ref in enumerate(refs)
             )
-            body(Hardware(shared), buffers)
+            body(Hardware(grid, target, shared), buffers)
 
         cluster: Any = {"cluster": (grid.cluster,), "cluster_names": ("peer",)}
         return plgpu.kernel(
@@ -98,7 +100,9 @@ def _fence(arrays: list[jax.Array]) -> list[jax.Array]:
 class Hardware(Machine):
     """Emits each instruction into the Pallas kernel being traced."""
 
-    def __init__(self, shared: Buffer) -> None:
+    def __init__(self, grid: Grid, target: Target, shared: Buffer) -> None:
+        self._grid, self.target = grid, target
+        self._uncommitted: list[tuple[Shared, list[Value], Condition]] = []
         [self.thread] = ptx("mov.u32 $out, %tid.x;", [_WORD], pure=True)
         [self.block] = ptx("mov.u32 $out, %ctaid.x;", [_WORD], pure=True)
         # The masks tell the compiler the ranges, so that it divides by shifting.
@@ -173,15 +177,23 @@ class Hardware(Machine):
     def copy_async(
         self, target: Shared, source: Global, words: int = 1, where: Condition = True
     ) -> None:
+        if not self.target.has(Feature.ASYNC_COPY):
+            # The stores come after all of a group's loads, so that those are in flight together.
+            self._uncommitted.append((target, self.load(source, words, where), where))
+            return
         cache = "cg" if words == 4 else "ca"
         text = f"$guard cp.async.{cache}.shared.global [$target], [$source], {4 * words};"
         self._access(text, where=where, target=target, source=source)
 
     def commit_copies(self) -> None:
-        ptx("cp.async.commit_group;")
+        if self.target.has(Feature.ASYNC_COPY):
+            ptx("cp.async.commit_group;")
+        while self._uncommitted:
+            self.store(*self._uncommitted.pop(0))
 
     def wait_for_copies(self, pending: int) -> None:
-        ptx("cp.async.wait_group $pending;", pending=pending)
+        if self.target.has(Feature.ASYNC_COPY):
+            ptx("cp.async.wait_group $pending;", pending=pending)
 
     def shuffle(self, value: Value, lane: Index) -> Value:
         text = "shfl.sync.idx.b32 $out, $value, $lane, 31, 0xffffffff;"
@@ -200,14 +212,15 @@ class Hardware(Machine):
         text = "$guard mbarrier.init.shared.b64 [$barrier], 1; fence.proxy.async;"
         self._access(text, where=where, barrier=barrier)
 
-    def expect(self, barrier: Shared, words: int, where: Condition) -> None:
+    def expect_tx(self, barrier: Shared, words: int, where: Condition) -> None:
         text = f"$guard mbarrier.arrive.expect_tx.shared.b64 _, [$barrier], {4 * words};"
         self._access(text, where=where, barrier=barrier)
 
     def wait(self, barrier: Shared, phase: Value) -> None:
-        text = (
+        text = (  # st.async releases at the cluster's scope
             ".reg .pred done; again: "
-            "mbarrier.try_wait.parity.shared.b64 done, [$barrier], $parity; @!done bra again;"
+            "mbarrier.try_wait.parity.acquire.cluster.shared.b64 done, [$barrier], $parity; "
+            "@!done bra again;"
         )
         self._access(text, barrier=barrier, parity=phase & 1)
 
@@ -216,11 +229,13 @@ class Hardware(Machine):
         text = "mapa.shared::cluster.u32 $out, $local, $peer;"
         return ptx(text, [_WORD], pure=True, local=local, peer=peer)[0]
 
-    def send(self, peer: Index, target: Shared, words: Sequence[Value], barrier: Shared) -> None:
+    def st_async(
+        self, peer: Index, target: Shared, words: Sequence[Value], barrier: Shared
+    ) -> None:
         text = f"st.async.shared::cluster.{_COUNTED}.{_VECTOR[len(words)]} [$to], $words, [$count];"
         ptx(text, to=self._at_peer(peer, target), words=words, count=self._at_peer(peer, barrier))
 
-    def fetch(
+    def bulk_copy(
         self, target: Shared, source: Global, words: int, barrier: Shared, where: Condition
     ) -> None:
         text = (
@@ -230,30 +245,79 @@ class Hardware(Machine):
         )
         self._access(text, where=where, target=target, source=source, barrier=barrier)
 
-    def take_ticket(self, counter: Global, where: Condition) -> Value:
-        text = "mov.b32 $out, 0; $guard atom.global.add.u32 $out, [$counter], 1;"
-        return self._access(text, [_WORD], where, counter=counter)[0]
+    def atomic_add(self, counter: Global, amount: int, where: Condition) -> Value:
+        text = "mov.b32 $out, 0; $guard atom.global.add.u32 $out, [$counter], $amount;"
+        return self._access(text, [_WORD], where, counter=counter, amount=amount)[0]
 
-    def meet(self, counter: Global, total: Value, where: Condition) -> None:
+    def arrive(self, counter: Global, where: Condition) -> None:
+        text = "$guard red.release.gpu.global.add.u32 [$counter], 1;"
+        self._access(text, where=where, counter=counter)
+
+    def wait_for_count(self, counter: Global, total: Index, where: Condition) -> None:
+        look = (
+            "ld.acquire.gpu.global.u32 count, [$counter]; "
+            "sub.s32 count, count, $total; setp.lt.s32 early, count, 0;"
+        )
         text = (
-            ".reg .pred early; .reg .b32 count; $guard bra arrive; bra done; "
-            "arrive: red.release.gpu.global.add.u32 [$counter], 1; "
-            "again: ld.acquire.gpu.global.u32 count, [$counter]; "
-            "sub.s32 count, count, $total; setp.lt.s32 early, count, 0; @early bra again; "
+            f".reg .b32 count; $guard bra begin; bra done; begin: {self._poll(look)} "
             "done: bar.warp.sync 0xffffffff;"
         )
         self._access(text, where=where, counter=counter, total=total)
+
+    def store_packets(self, target: Global, words: Sequence[Value]) -> None:
+        packets = [f"p{i}" for i in range(len(words) // 2)]
+        text = ".reg .b64 p<2>; " + "".join(f"mov.b64 {p}, ${p}; " for p in packets)
+        kind, data = ("b64", "p0") if len(packets) == 1 else ("v2.b64", "{p0, p1}")
+        text += f"st.relaxed.gpu.global.{kind} [$target], {data};"
+        operands: dict[str, Any] = {p: words[2 * i : 2 * i + 2] for i, p in enumerate(packets)}
+        self._access(text, target=target, **operands)
+
+    def poll_packets(self, sources: Sequence[Global], tag: Value) -> list[Value]:
+        packets = range(2 * len(sources))
+        look = "".join(
+            f"ld.relaxed.gpu.global.v2.b64 {{p{i}, p{i + 1}}}, [$at{i}]; " for i in packets[::2]
+        )
+        look += "mov.b32 wrong, 0; " + "".join(
+            f"mov.b64 {{word, other}}, p{i}; xor.b32 other, other, $tag; "
+            "or.b32 wrong, wrong, other; "
+            for i in packets
+        )
+        look += (
+            "and.b32 wrong, wrong, 1; setp.ne.b32 early, wrong, 0; "
+            "vote.sync.any.pred early, early, 0xffffffff;"
+        )
+        text = f".reg .b64 p<{len(packets)}>; .reg .b32 word, other, wrong; {self._poll(look)} "
+        text += "".join(f"mov.b64 {{$out{2 * i}, $out{2 * i + 1}}}, p{i}; " for i in packets)
+        operands: dict[str, Any] = {f"at{2 * i}": source for i, source in enumerate(sources)}
+        return self._access(text, [_WORD] * 2 * len(packets), tag=tag, **operands)
+
+    def _poll(self, look: str) -> str:
+        """PTX that repeats `look` while that sets the predicate `early`, but not for ever."""
+        return (
+            "{ .reg .pred early, patient; .reg .b32 polls; mov.b32 polls, 0; "
+            f"again: {look} add.u32 polls, polls, 1; "
+            f"setp.lt.and.u32 patient, polls, {self._grid.max_polls}, early; "
+            "@patient bra again; @early trap; }"
+        )
 
     def mma(
         self, dtype: DTypeLike, a: Sequence[Value], b: Sequence[Value], c: Sequence[Value]
     ) -> list[Value]:
         dtype = np.dtype(dtype)
-        shape, kind = f"m16n8k{32 // dtype.itemsize}", _TYPE[dtype.name]
-        text = f"mma.sync.aligned.{shape}.row.col.f32.{kind}.{kind}.f32 $out, $a, $b, $c;"
-        return ptx(text, [_FLOAT] * 4, a=a, b=b, c=c)
+        depth, kind, parts = 32 // dtype.itemsize, _TYPE[dtype.name], [(a, b)]
+        if not self.target.has(Feature.DEEP_MMA):
+            depth, parts = depth // 2, [(a[:2], b[:1]), (a[2:], b[1:])]
+        right = "$b" if len(parts) == 1 else "{$b}"
+        text = (
+            f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32 $out, $a, {right}, $c;"
+        )
+        for a_part, b_part in parts:
+            c = ptx(text, [_FLOAT] * 4, a=a_part, b=b_part, c=c)
+        return list(c)
 
     def round_to_tf32(self, words: Sequence[Value]) -> list[Value]:
-        text = " ".join(f"cvt.rn.tf32.f32 $out{i}, $x{i};" for i in range(len(words)))
+        mode = "rn" if self.target.has(Feature.TF32_TIES_TO_EVEN) else "rna"
+        text = " ".join(f"cvt.{mode}.tf32.f32 $out{i}, $x{i};" for i in range(len(words)))
         operands = {f"x{i}": word for i, word in enumerate(words)}
         return ptx(text, [_WORD] * len(words), pure=True, **operands)
 
@@ -271,7 +335,16 @@ class Hardware(Machine):
         return inline(lambda *values: [operation(*values)], [_FLOAT], *operands)[0]
 
     def _pack_pair(self, low: Value, high: Value, dtype: np.dtype) -> Value:
-        text = f"cvt.rn.{_TYPE[dtype.name]}x2.f32 $out, $high, $low;"
+        if self.target.has(Feature.PACKED_CONVERT):
+            text = f"cvt.rn.{_TYPE[dtype.name]}x2.f32 $out, $high, $low;"
+        elif dtype == jnp.float16:
+            text = (
+                ".reg .b16 low, high; cvt.rn.f16.f32 low, $low; cvt.rn.f16.f32 high, $high; "
+                "mov.b32 $out, {low, high};"
+            )
+        else:
+            text = "prmt.b32 $out, $low, $high, 0x7632;"  # the upper halves
+            low, high = _round_upper_half(low), _round_upper_half(high)
         return ptx(text, [_WORD], pure=True, low=low, high=high)[0]
 
     def _unpack_pair(self, word: Value, dtype: np.dtype) -> list[Value]:
@@ -283,6 +356,12 @@ class Hardware(Machine):
                 "cvt.f32.f16 $out0, low; cvt.f32.f16 $out1, high;"
             )
         return ptx(text, [_FLOAT] * 2, pure=True, word=word)
+
+
+def _round_upper_half(x: Value) -> Value:
+    """A word whose upper half is `x` as the nearest bfloat16, with ties to even."""
+    bits = lax.bitcast_convert_type(x, _WORD)
+    return jnp.where(x == x, bits + 0x7FFF + (bits >> 16 & 1), 0x7FFF0000)
 
 
 def _space(address: Global | Shared) -> str:

@@ -1,33 +1,14 @@
 """Launches a kernel on the GPU or, when simulating, on the simulator."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from pallas_kernels.simt.machine import SHARED_WORDS, WARPGROUP, Buffer, Machine
+from pallas_kernels.simt.grid import Grid
+from pallas_kernels.simt.machine import Buffer, Machine
 from pallas_kernels.simulation import simulating
-
-
-@dataclasses.dataclass(frozen=True)
-class Grid:
-    """The shape of a launch, and the name that profilers show for it."""
-
-    name: str
-    blocks: int
-    threads: int
-    shared_words: int
-    cluster: int = 1
-
-    def __post_init__(self) -> None:
-        if (
-            not 0 < self.blocks < 2**31
-            or self.blocks % self.cluster
-            or self.threads not in range(WARPGROUP, 1025, WARPGROUP)
-            or self.shared_words > SHARED_WORDS
-        ):
-            raise ValueError(f"A Hopper GPU can't launch {self}.")
+from pallas_kernels.target import current_target
 
 
 def launch(
@@ -45,6 +26,9 @@ def launch(
     Returns:
         The `outputs` and the `updated` arrays.
     """
+    target = current_target()
+    if not grid.fits(target):  # the driver's refusal would abort the process
+        raise ValueError(f"{target} can't launch {grid}.")
     if simulating():
         from pallas_kernels.simt.simulator import run
     else:
@@ -61,5 +45,5 @@ def launch(
         body(machine, inputs, outputs, updated)
 
     with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"):
-        updated, outputs = unflatten(run(flat_body, grid, *groups), trees[1:])
+        updated, outputs = unflatten(run(flat_body, grid, target, *groups), trees[1:])
     return outputs, updated

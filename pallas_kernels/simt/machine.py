@@ -3,6 +3,8 @@
 A kernel is the program of one thread. Its values are int32, float32 or bool scalars, combined with
 ordinary `jax.numpy`; memory, tensor cores and synchronisation go through a `Machine`. Memory is
 moved in 32-bit words, held as int32, one, two or four at a time and aligned to the whole access.
+
+An instruction works on every target, if need be as a few older ones, unless it names a `Feature`.
 """
 
 import abc
@@ -16,9 +18,10 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from pallas_kernels.target import Feature, Target
+
 WARP = 32
 WARPGROUP = 128
-SHARED_WORDS = 226 * 256  # a Hopper block's 227 KiB of shared memory, less what Mosaic keeps
 
 Value = jax.Array
 Index = Value | int
@@ -77,26 +80,16 @@ class Shared:
         return Shared(self.index + words, self.offset)
 
 
-@dataclasses.dataclass
-class SharedMemory:
-    """Hands out a block's shared memory in 128-byte lines, and counts it."""
-
-    words: int = 0
-
-    def reserve(self, words: int) -> Shared:
-        start = Shared(offset=self.words)
-        self.words += -(-words // WARP) * WARP
-        return start
-
-
 class Machine(abc.ABC):
     """What one thread can do.
 
     Attributes:
+        target: The GPU that the kernel is for.
         thread: This thread's index in its block.
         block: This block's index in the grid. The blocks of a cluster are consecutive.
     """
 
+    target: Target
     thread: Value
     block: Value
 
@@ -104,7 +97,7 @@ class Machine(abc.ABC):
 
     @abc.abstractmethod
     def loop(self, steps: Index, body: Callable[[Value, Carry], Carry], carry: Carry) -> Carry:
-        """Runs `carry = body(step, carry)` `steps` times; a warp's threads agree on `steps`."""
+        """Runs `carry = body(step, carry)` `steps` times, the same in all threads of a warp."""
 
     @abc.abstractmethod
     def unrolled(
@@ -120,7 +113,10 @@ class Machine(abc.ABC):
     def when(
         self, condition: Condition, body: Callable[[], Carry], otherwise: Carry | None = None
     ) -> Carry:
-        """`body()` if `condition`, else `otherwise` or zeros. Those who meet in it must agree."""
+        """`body()` if `condition`, else `otherwise` or zeros.
+
+        Threads that wait for each other in `body` must all pass the same condition.
+        """
 
     # Memory
 
@@ -150,7 +146,10 @@ class Machine(abc.ABC):
     def copy_async(
         self, target: Shared, source: Global, words: int = 1, where: Condition = True
     ) -> None:
-        """Starts a copy that this thread may read after `commit_copies` and `wait_for_copies`."""
+        """Starts a copy that this thread may read after `commit_copies` and `wait_for_copies`.
+
+        No `loop` or `when` may begin or end between a copy and its `commit_copies`.
+        """
 
     @abc.abstractmethod
     def commit_copies(self) -> None:
@@ -160,7 +159,7 @@ class Machine(abc.ABC):
     def wait_for_copies(self, pending: int) -> None:
         """Waits for all of this thread's groups of copies but the latest `pending`."""
 
-    # Meeting other threads
+    # Other threads
 
     @abc.abstractmethod
     def shuffle(self, value: Value, lane: Index) -> Value:
@@ -174,16 +173,18 @@ class Machine(abc.ABC):
     def sync_block(self) -> None:
         """Waits for every thread of the block, and makes their writes visible."""
 
+    # Other blocks of a cluster. All of these need `Feature.CLUSTERS`.
+
     @abc.abstractmethod
     def sync_cluster(self) -> None:
         """Waits for every thread of the cluster, and makes their writes visible."""
 
     @abc.abstractmethod
     def init_barrier(self, barrier: Shared, where: Condition) -> None:
-        """Makes two words a barrier that counts arriving data. One thread calls it."""
+        """Makes two words an mbarrier, which counts arriving data. One thread calls it."""
 
     @abc.abstractmethod
-    def expect(self, barrier: Shared, words: int, where: Condition) -> None:
+    def expect_tx(self, barrier: Shared, words: int, where: Condition) -> None:
         """Says how many words end the barrier's current phase. One thread calls it, each phase."""
 
     @abc.abstractmethod
@@ -191,22 +192,38 @@ class Machine(abc.ABC):
         """Waits until all the words of the barrier's `phase`-th phase have arrived."""
 
     @abc.abstractmethod
-    def send(self, peer: Index, target: Shared, words: Sequence[Value], barrier: Shared) -> None:
+    def st_async(
+        self, peer: Index, target: Shared, words: Sequence[Value], barrier: Shared
+    ) -> None:
         """Writes to the shared memory of block `peer` of the cluster, counted by its barrier."""
 
     @abc.abstractmethod
-    def fetch(
+    def bulk_copy(
         self, target: Shared, source: Global, words: int, barrier: Shared, where: Condition
     ) -> None:
-        """Starts one bulk copy, of a multiple of four words, counted by `barrier`."""
+        """Starts a copy of a multiple of four words, counted by `barrier`. Needs `BULK_COPY`."""
+
+    # Any other block. A wait that outlasts `Grid.max_polls` fails the launch.
 
     @abc.abstractmethod
-    def take_ticket(self, counter: Global, where: Condition) -> Value:
-        """Adds one to `counter`, and returns what it held."""
+    def atomic_add(self, counter: Global, amount: int, where: Condition) -> Value:
+        """Adds to `counter`, and returns what it held."""
 
     @abc.abstractmethod
-    def meet(self, counter: Global, total: Value, where: Condition) -> None:
-        """Adds one to `counter` and waits for it to reach `total`, ordering memory both ways."""
+    def arrive(self, counter: Global, where: Condition) -> None:
+        """Adds one to `counter`, once the writes that this thread has seen are visible to all."""
+
+    @abc.abstractmethod
+    def wait_for_count(self, counter: Global, total: Index, where: Condition) -> None:
+        """Waits for `total` arrivals, and sees their writes. The whole warp calls it."""
+
+    @abc.abstractmethod
+    def store_packets(self, target: Global, words: Sequence[Value]) -> None:
+        """Writes one or two of the packets that `across_blocks.py` describes."""
+
+    @abc.abstractmethod
+    def poll_packets(self, sources: Sequence[Global], tag: Value) -> list[Value]:
+        """Reads two packets at each source until all have this tag. The whole warp calls it."""
 
     # Arithmetic
 
@@ -218,7 +235,7 @@ class Machine(abc.ABC):
 
         With `g, q = divmod(lane, 4)`, a lane holds `a[g, q], a[g + 8, q], a[g, q + 4],
         a[g + 8, q + 4]`, then `b[q, g], b[q + 4, g]`, and `c[g, 2q], c[g, 2q + 1], c[g + 8, 2q],
-        c[g + 8, 2q + 1]`.
+        c[g + 8, 2q + 1]`. The type must be one that the target `multiplies`.
         """
 
     @abc.abstractmethod
@@ -230,6 +247,18 @@ class Machine(abc.ABC):
         self, a: Value, b: Value | float, c: Value | float, *, saturate: bool = False
     ) -> Value:
         """`a * b + c` as one instruction. `saturate` clips it to [0, 1], and turns NaN into 0."""
+
+    def maximum(self, a: Value, b: Value) -> Value:
+        """`jnp.maximum`, which for floats takes an instruction that some targets lack."""
+        if self.target.has(Feature.NAN_MAX):
+            return jnp.maximum(a, b)
+        return jnp.where((a > b) | ~(a == a), a, b)
+
+    def minimum(self, a: Value, b: Value) -> Value:
+        """`jnp.minimum`, likewise."""
+        if self.target.has(Feature.NAN_MAX):
+            return jnp.minimum(a, b)
+        return jnp.where((a < b) | ~(a == a), a, b)
 
     @abc.abstractmethod
     def approximate(self, name: str, x: Value) -> Value:

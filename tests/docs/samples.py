@@ -20,7 +20,7 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 SOURCES = sorted([*ROOT.glob("jrnn/**/*.py"), *ROOT.glob("pallas_kernels/**/*.py")])
 
 _BLOCK = re.compile(r"^( *)```(?:python|py)\b.*\n((?s:.*?))^\1```$", re.MULTILINE)
-_PEER_IMPORT = re.compile(r"\b(import|from) [\w, .]*\b(torch|keras|onnx|onnxruntime)\b")
+_PEER_IMPORT = re.compile(r"\b(import|from) [\w, .]*\b(torch|equinox|keras|onnx|onnxruntime)\b")
 
 
 @dataclasses.dataclass(frozen=True)

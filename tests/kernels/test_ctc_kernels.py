@@ -11,12 +11,15 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from pallas_kernels import ctc
+import jrnn
+from pallas_kernels import TARGETS, Target, ctc, current_target
 from pallas_kernels.ctc import Problem, Tiling
-from pallas_kernels.ctc.tiling import MOST_LABELS
+from pallas_kernels.ctc.lattice import lattice_memory
+from pallas_kernels.target import pin_target
 from tests.ctc import oracles
 from tests.support import assert_close
 
+MOST_LABELS = 31_759
 ROUNDING = {"float32": 1e-5, "bfloat16": 2**-8, "float16": 2**-11}
 needs_mosaic = pytest.mark.skipif(
     jax.__version_info__ < (0, 11, 2), reason="the kernels need JAX 0.11.2"
@@ -89,6 +92,20 @@ def test_rows_around_every_boundary(kernels, tiling, classes, dtype):
     check(make_problem(around_each_window(tiling), classes, dtype, blank_id), blank_id, tiling)
 
 
+@pytest.mark.parametrize(
+    ("gpu", "tiling", "dtype"),
+    [
+        ("A100", SEVERAL_BLOCKS, "float32"),
+        ("T4", Tiling(1, 8, 1, 1, vector=1, loads=2), "bfloat16"),
+        pytest.param("T4", Tiling(4, 8, 1, 3, 1, 2), "float16", marks=pytest.mark.slow),
+    ],
+)
+def test_rows_around_every_boundary_without_clusters(kernels, gpu, tiling, dtype):
+    rows = around_each_window(tiling) if tiling.chain > 1 else [(50, 31), (9, 3), (0, 0), (2, 3)]
+    with jrnn.assume_gpu(gpu):
+        check(make_problem(rows, 37, dtype), tiling=tiling)
+
+
 @pytest.mark.parametrize("frame", [0, 90, 200], ids=["first frame", "first half", "second half"])
 def test_extreme_logits_cross_blocks_but_not_rows(kernels, frame):
     problem = make_problem(around_each_window(SEVERAL_BLOCKS), 37, blank_id=36)
@@ -144,12 +161,29 @@ def test_the_value_alone_saves_nothing():
 
 
 def test_the_rule_fits_every_size_up_to_the_limit():
-    for labels in range(MOST_LABELS + 1):
-        assert Tiling.choose(32, labels, jnp.float32).width > labels
+    with pin_target(TARGETS["H100"]):
+        for labels in range(MOST_LABELS + 1):
+            assert Tiling.choose(32, labels, jnp.float32).width > labels
     for classes, dtype in itertools.product(range(1, 2100), ROUNDING):
         tiling = Tiling.choose(classes, 1, jnp.dtype(dtype))
         assert classes % tiling.vector == 0
         assert tiling.vector * jnp.dtype(dtype).itemsize <= 16
+
+
+@pytest.mark.parametrize("kib", [64, 99, 163, 227])
+@pytest.mark.parametrize("sms", [1, 2, 3, 7, 14, 20, 200])
+def test_any_gpu_takes_a_row_whole_or_says_why_not(sms, kib):
+    with pin_target(Target.of((8, 0), sms, 1024 * kib)):
+        for labels in [*range(0, MOST_LABELS, 97), MOST_LABELS]:
+            if ctc.unsupported_reason((1, 9, 3), labels, "float32"):
+                assert sms < 22
+                continue
+            tiling = Tiling.choose(3, labels, "float32")
+            assert tiling.width > labels
+            assert 2 * tiling.blocks <= sms
+            assert (
+                lattice_memory(tiling, with_occupancy=True).words <= current_target().shared_words
+            )
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
-"""Every schedule of the recurrence kernels against scan in float64, and the planner's choices."""
+"""Every schedule of the recurrence kernels against scan in float64."""
 
 import functools
-import itertools
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +9,10 @@ import pytest
 
 import jrnn
 from jrnn import _platform
-from pallas_kernels.recurrence import layer as kernel_layer
-from pallas_kernels.recurrence import planner
-from pallas_kernels.recurrence.plan import Plan, Work
-from pallas_kernels.simt import SHARED_WORDS
+from pallas_kernels.recurrence.config import Config
+from pallas_kernels.recurrence.planner import use_planner
+from pallas_kernels.recurrence.schedules import SCHEDULES
+from pallas_kernels.target import TARGETS, current_target, pin_target
 from tests.recurrence.helpers import (
     MinimalCell,
     TraceCell,
@@ -26,20 +25,37 @@ from tests.recurrence.helpers import (
 )
 from tests.support import assert_close, tolerance
 
-# name: layer, batch, dtype, and the plan's schedule, blocks, rows, warps, idle warps, splits and
-# weight registers. No two share a layer, so none can be served by another's cached trace.
+KINDS = {kind.name: kind for kind in SCHEDULES}
+
+# name: layer, batch, dtype, and the config's blocks, rows, warps, idle warps, split-K and weight
+# registers. The name's first word is the schedule's.
 FORCED = {
-    "thread": (jrnn.Bidirectional(jrnn.GRUCell(1)), 5, "float32", ("thread", 1, 2)),
-    "thread-pair": (jrnn.LSTMCell(2, peephole=True), 3, "bfloat16", ("thread", 1, 1)),
-    "block": (jrnn.GRUCell(19), 3, "float32", ("block", 1, 2, 8, 4, 2)),
-    "block-passes": (jrnn.LSTMCell(34), 13, "float16", ("block", 1, 12, 4, 0, 1, 16)),
-    "cluster": (jrnn.Bidirectional(TraceCell(37)), 7, "float32", ("cluster", 3, 6, 8, 4, 1)),
-    "cluster-16-bit": (jrnn.GRUCell(50), 5, "bfloat16", ("cluster", 2, 4, 4, 0, 2, 8)),
-    "grid": (jrnn.Bidirectional(MinimalCell(41)), 5, "float32", ("grid", 3, 2, 4, 0, 1, 8)),
-    "grid-16-bit": (jrnn.LSTMCell(49), 11, "bfloat16", ("grid", 2, 10, 8, 4, 2)),
-    "step": (jrnn.Bidirectional(TraceCell(35)), 7, "float32", ("step", 2, 3)),
-    "step-16-bit": (jrnn.GRUCell(131), 5, "bfloat16", ("step", 1, 2)),
+    "thread": (jrnn.Bidirectional(jrnn.GRUCell(1)), 5, "float32", (1, 2)),
+    "thread pair": (jrnn.LSTMCell(2, peephole=True), 3, "bfloat16", (1, 1)),
+    "block": (jrnn.GRUCell(19), 3, "float32", (1, 2, 8, 4, 2)),
+    "block many rows": (jrnn.LSTMCell(34), 13, "float16", (1, 12, 4, 0, 1, 16)),
+    "cluster": (jrnn.Bidirectional(TraceCell(37)), 7, "float32", (3, 6, 8, 4, 1)),
+    "cluster 16-bit": (jrnn.GRUCell(50), 5, "bfloat16", (2, 4, 4, 0, 2, 8)),
+    "packet": (jrnn.Bidirectional(MinimalCell(43)), 7, "float32", (3, 6, 8, 4, 1, 8)),
+    "packet 16-bit": (jrnn.GRUCell(51), 5, "bfloat16", (2, 2, 4, 0, 2)),
+    "packet large message": (jrnn.ElmanCell(150), 19, "float16", (5, 16, 4)),
+    "counter": (jrnn.Bidirectional(MinimalCell(41)), 5, "float32", (3, 2, 4, 0, 1, 8)),
+    "counter 16-bit": (jrnn.LSTMCell(49), 11, "float16", (2, 10, 8, 4, 2)),
+    "step": (jrnn.Bidirectional(TraceCell(35)), 7, "float32", (2, 3)),
+    "step 16-bit": (jrnn.GRUCell(131), 5, "float16", (1, 2)),
 }
+
+
+def planner_for(name, fields, asked=None):
+    """A planner that takes this schedule and config, and notes the problems that it was given."""
+    kind, options = KINDS[name], {"tile_pairs": 1} if name == "thread" else {}
+
+    def planner(problem):
+        if asked is not None:
+            asked.add(problem.backward)
+        return kind(Config(problem, *fields, **options))
+
+    return planner
 
 
 def random_problem(layer, batch, steps, inputs, dtype, kinds=("mask", "resets"), seed=0):
@@ -67,73 +83,99 @@ def check(layer, arguments, arrays, **options):
         assert_equal(fused(*arguments, **arrays), results)
 
 
-@pytest.fixture(params=FORCED)
-def forced(request, monkeypatch):
-    """A layer and its arguments, with the planner overruled."""
-    layer, batch, dtype, fields = FORCED[request.param]
-    asked = set()
-
-    def choose_plan(work):
-        asked.add(work.backward)
-        return Plan(work, *fields)
-
-    monkeypatch.setattr(kernel_layer, "choose_plan", choose_plan)
-    yield functools.partial(random_problem, layer, batch, dtype=dtype), layer
-    assert asked == {False, True}
+def runs_on(target, name):
+    """Whether a target has what a case of `FORCED` needs."""
+    has_clusters = target.max_cluster > 1
+    return target.multiplies(FORCED[name][2]) and (has_clusters or not name.startswith("cluster"))
 
 
-def test_each_schedule_equals_scan(kernels, forced):
-    make_problem, layer = forced
-    check(layer, *make_problem(steps=7, inputs=3))
+def check_forced(name):
+    """Checks a case, or that it is refused if the target lacks what it needs."""
+    (layer, batch, dtype, fields), asked = FORCED[name], set()
+    with use_planner(planner_for(name.split()[0], fields, asked)):
+        problem = random_problem(layer, batch, 7, 3, dtype)
+        if runs_on(current_target(), name):
+            check(layer, *problem)
+            assert asked == {False, True}
+        else:
+            with pytest.raises(ValueError, match=r"doesn't fit its target|take float16"):
+                check(layer, *problem)
 
 
-@pytest.mark.parametrize("fields", [("cluster", 2, 2), ("step", 1, 2)], ids=lambda each: each[0])
-def test_recurrent_dropout_crosses_blocks_and_launches(kernels, fields, monkeypatch):
-    monkeypatch.setattr(kernel_layer, "choose_plan", lambda work: Plan(work, *fields))
-    cell = jrnn.GRUCell(20 + fields[1], recurrent_dropout=0.4)
+@pytest.mark.parametrize("name", FORCED)
+def test_each_schedule_equals_scan(kernels, name):
+    check_forced(name)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "name"),
+    [
+        ("A100", "counter"),
+        ("A100", "cluster"),
+        ("T4", "counter 16-bit"),
+        ("T4", "block"),
+        pytest.param("T4", "packet large message", marks=pytest.mark.slow),
+        pytest.param("T4", "block many rows", marks=pytest.mark.slow),
+        pytest.param("T4", "step 16-bit", marks=pytest.mark.slow),
+        pytest.param("RTX5090", "cluster 16-bit", marks=pytest.mark.slow),
+    ],
+)
+def test_each_schedule_equals_scan_with_other_instructions(kernels, gpu, name):
+    with jrnn.assume_gpu(gpu):
+        check_forced(name)
+
+
+@pytest.mark.parametrize("name", ["packet", "step"])
+def test_recurrent_dropout_crosses_blocks_and_launches(kernels, name):
+    cell = jrnn.GRUCell(21, recurrent_dropout=0.4)
     arguments, arrays = random_problem(cell, 3, 4, 2, "float32")
-    fused, on_scan = (
-        differentiator(cell, implementation=name, dropout_key=jax.random.key(0))(
-            *arguments, **arrays
+    with use_planner(planner_for(name, (2, 2))):
+        fused, on_scan = (
+            differentiator(cell, implementation=each, dropout_key=jax.random.key(0))(
+                *arguments, **arrays
+            )
+            for each in ("pallas", "scan")
         )
-        for name in ("pallas", "scan")
-    )
     assert_close(fused, on_scan, tolerance("float32"))
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need JAX 0.11.2")
-def test_each_schedule_lowers_for_cuda(forced, monkeypatch):
+@pytest.mark.parametrize("name", KINDS)
+def test_each_schedule_lowers_for_cuda(name, monkeypatch):
     monkeypatch.setattr(_platform, "unsupported_reason", lambda: None)
-    make_problem, layer = forced
-    arguments, arrays = make_problem(steps=11, inputs=3)
-    traced = differentiator(layer, implementation="pallas").trace(*arguments, **arrays)
-    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") == 2
+    layer, batch, dtype, fields = FORCED[name]
+    arguments, arrays = random_problem(layer, batch, 11, 3, dtype)
+    with pin_target(TARGETS["H100"]), use_planner(planner_for(name, fields)):
+        traced = differentiator(layer, implementation="pallas").trace(*arguments, **arrays)
+        assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") == 2
 
 
-def work(batch, hidden, dtype, backward, gates=4):
-    return Work(batch, 1, hidden, gates, np.dtype(dtype), backward, streamed_words=15)
+class SpikingCell(jrnn.GatedCell):
+    num_gates = 1
+
+    def gates(self, unit_params, state, from_input, from_hidden):
+        potential = 0.9 * state + from_input[0] + from_hidden[0]
+        return potential * (1 - (potential > 1).astype(potential.dtype))
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_at_a_small_batch_the_weights_stay_on_chip_at_every_size(dtype):
-    sizes = itertools.product([1, 3, *range(16, 1025, 16)], (False, True))
-    plans = [planner.choose_plan(work(1, hidden, dtype, backward)) for hidden, backward in sizes]
-    assert "step" not in {plan.schedule for plan in plans}
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_backward_takes_the_branch_that_forward_took(kernels, dtype):
+    """Rows 0 and 1 spike only by less than 16 bits can tell: by their input, and by their state."""
+    tiny = 2.0**-12
+    params = {
+        "input_kernel": np.ones((2, 4), dtype),
+        "recurrent_kernel": np.zeros((4, 4), dtype),
+        "bias": np.zeros(4, dtype),
+    }
+    xs = np.array([[[1, tiny]], [[0, 0]], [[0.5, 0]]], dtype)
+    state = np.float32([[0] * 4, [(1 + 2**-20) / 0.9] * 4, [0] * 4])
 
+    def total(state):
+        return jrnn.run(SpikingCell(4), params, xs, state, implementation="pallas")[0].sum()
 
-def test_the_planner_uses_every_schedule():
-    sizes = (32, 1), (32, 64), (32, 256), (32, 1024), (1024, 1024)
-    plans = [planner.choose_plan(work(*size, jnp.bfloat16, False)) for size in sizes]
-    assert [plan.schedule for plan in plans] == ["thread", "block", "cluster", "grid", "step"]
-
-
-def test_weights_that_fit_on_no_chip_take_the_step_schedule():
-    assert planner.choose_plan(work(1, 1024, jnp.float32, False, gates=16)).schedule == "step"
-
-
-def test_inputs_that_overflow_the_thread_schedule_take_another():
-    crowded = Work(5000, 1, 2, 60, np.dtype("float32"), backward=True, streamed_words=242)
-    assert planner.choose_plan(crowded).grid.shared_words <= SHARED_WORDS
+    value, gradient = jax.jit(jax.value_and_grad(total))(state)
+    assert value == 2
+    np.testing.assert_array_equal(gradient, np.float32([[0] * 4, [0] * 4, [0.9] * 4]))
 
 
 def test_64_bit_mode_changes_nothing(kernels):
@@ -145,18 +187,6 @@ def test_64_bit_mode_changes_nothing(kernels):
 def test_long_rows_that_are_padded_for_alignment_equal_scan(kernels):
     layer = jrnn.Bidirectional(jrnn.GRUCell(129))
     check(layer, *random_problem(layer, 3, 4, 130, "float32"))
-
-
-def test_an_impossible_plan_is_refused():
-    with pytest.raises(ValueError, match="can't follow"):
-        Plan(work(8, 64, jnp.float32, False), "block", rows=5)
-
-
-def test_a_cell_that_is_too_large_is_refused_with_the_reason(kernels):
-    cell = jrnn.LSTMCell(1025)
-    params = jax.eval_shape(lambda: cell.init(jax.random.key(0), 2))
-    with pytest.raises(jrnn.UnsupportedError, match="limit of 1024"):
-        jrnn.explain(jrnn.run, cell, params, np.ones((1, 1, 2), "f4"), implementation="pallas")
 
 
 def test_more_steps_than_32_bits_count_are_refused(kernels):
@@ -195,9 +225,26 @@ def test_awkward_sizes_equal_scan(seed):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("batch", "hidden"), [(32, 64), (32, 256), (64, 512), (300, 1024)])
 def test_long_sequences_equal_scan(batch, hidden):
-    """Enough steps, and more teams than can run at once, for a race or a hang to show."""
+    """Enough steps, and more block groups than can run at once, for a race or a hang to show."""
     layer = jrnn.Bidirectional(jrnn.GRUCell(hidden))
     check(layer, *random_problem(layer, batch, 12_000 // batch, 8, "bfloat16"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("cell", "batch", "dtype"),
+    [
+        (jrnn.LSTMCell(1025), 3, "float32"),
+        (jrnn.LSTMCell(1150), 80, "bfloat16"),
+        (jrnn.Bidirectional(jrnn.GRUCell(1537)), 9, "float16"),
+        (jrnn.LSTMCell(2048), 32, "bfloat16"),
+        (jrnn.GRUCell(2176), 2, "float32"),
+        (jrnn.ElmanCell(8191), 5, "bfloat16"),
+    ],
+    ids=str,
+)
+def test_large_cells_equal_scan(cell, batch, dtype):
+    check(cell, *random_problem(cell, batch, 11, 5, dtype))
 
 
 class WideCell(jrnn.GatedCell):

@@ -8,6 +8,8 @@ from numpy.testing import assert_array_equal
 
 import pallas_kernels
 from pallas_kernels.simt import Grid, Shared, launch, split_index
+from pallas_kernels.simt.across_blocks import grid_barrier
+from pallas_kernels.target import TARGETS, pin_target
 
 BLOCKS, THREADS, WORDS = 2, 128, 256
 THREAD = np.tile(np.arange(THREADS, dtype=np.int32), (BLOCKS, 1))
@@ -15,16 +17,16 @@ NUMBERS = np.arange(BLOCKS * THREADS, dtype=np.int32).reshape(BLOCKS, THREADS)
 BARRIER = Shared(offset=WORDS - 2)
 
 
-def simulate(kernel, numbers=NUMBERS):
-    """Each thread's `kernel(gpu, numbers, counter)`, in one cluster."""
+def simulate(kernel, numbers=NUMBERS, gpu="H100"):
+    """Each thread's `kernel(gpu, numbers, counter)`, in one cluster if the GPU has clusters."""
 
     def body(gpu, numbers, out, counter):
         if (word := kernel(gpu, numbers, counter)) is not None:
             gpu.store(out.at(gpu.block, gpu.thread), [word])
 
-    grid, out = Grid("example", BLOCKS, THREADS, WORDS, BLOCKS), jax.eval_shape(lambda: NUMBERS)
-    with pallas_kernels.simulate(), jax.default_device("cpu"):
-        counter = np.zeros((1, 1), np.int32)
+    grid = Grid("example", BLOCKS, THREADS, WORDS, min(BLOCKS, TARGETS[gpu].max_cluster))
+    with pallas_kernels.simulate(), pin_target(TARGETS[gpu]), jax.default_device("cpu"):
+        out, counter = jax.eval_shape(lambda: NUMBERS), np.zeros((1, 4), np.int32)
         return np.asarray(launch(body, grid, inputs=numbers, outputs=out, updated=counter)[0])
 
 
@@ -85,7 +87,7 @@ def test_mma_multiplies_the_fragments_that_it_documents():
 
 
 def test_tickets_are_distinct_but_not_in_the_order_of_the_blocks():
-    tickets = simulate(lambda gpu, _, counter: gpu.take_ticket(counter.at(0), True))
+    tickets = simulate(lambda gpu, _, counter: gpu.atomic_add(counter.at(0), 1, True))
     assert sorted(tickets.flat) == list(NUMBERS.flat) != list(tickets.flat)
 
 
@@ -108,15 +110,15 @@ def test_an_operation_without_a_rule_is_named():
         (lambda gpu, x: gpu.load(x.at(0, 2), 4), "16 bytes .* misaligned"),
         (lambda gpu, x: gpu.store(x.at(0), [gpu.thread]), "writes .* read-only"),
         (lambda gpu, x: gpu.store_half(x.at(0), gpu.thread), "writes 2 bytes .* read-only"),
-        (lambda gpu, x: gpu.take_ticket(x.at(0), True), "read-only"),
+        (lambda gpu, x: gpu.atomic_add(x.at(0), 1, True), "read-only"),
         (lambda gpu, _: gpu.load(Shared(WORDS)), "shared word 256 of 256, out of bounds"),
         (lambda gpu, _: gpu.load(Shared(gpu.thread - 1)), "shared word -1 .* out of bounds"),
         (lambda gpu, _: gpu.load(Shared(gpu.thread), 2), "thread 1 .* misaligned"),
         (
-            lambda gpu, _: gpu.send(BLOCKS, Shared(), [gpu.thread], BARRIER),
+            lambda gpu, _: gpu.st_async(BLOCKS, Shared(), [gpu.thread], BARRIER),
             "block 2, out of bounds",
         ),
-        (lambda gpu, x: gpu.fetch(Shared(), x.at(0), 6, BARRIER, True), "not a multiple of 4"),
+        (lambda gpu, x: gpu.bulk_copy(Shared(), x.at(0), 6, BARRIER, True), "not a multiple of 4"),
     ],
 )
 def test_a_bad_address_is_a_fault(access, message):
@@ -149,9 +151,31 @@ def test_a_warp_must_agree_on_the_length_of_a_loop():
 
 def test_a_count_that_is_never_reached_is_a_fault():
     def kernel(gpu, _, counter):
-        gpu.meet(counter.at(0), BLOCKS + 1, gpu.thread == 0)
+        grid_barrier(gpu, counter.at(0), BLOCKS + 1)
 
     assert_fault(kernel, "waits for a count of 3, and gets 2")
+
+
+def test_a_packet_that_is_never_sent_is_a_fault():
+    def kernel(gpu, _, packets):
+        gpu.poll_packets([packets.at(0)], jnp.int32(1))
+
+    assert_fault(kernel, "waits for a packet that was never sent")
+
+
+@pytest.mark.parametrize(
+    ("name", "instruction", "arguments"),
+    [
+        ("A100", "sync_cluster", lambda _: []),
+        ("L4", "init_barrier", lambda _: [BARRIER, True]),
+        ("RTX5090", "bulk_copy", lambda x: [Shared(), x.at(0), 4, BARRIER, True]),
+        ("T4", "mma", lambda _: ["bfloat16", [0] * 4, [0] * 2, [0.0] * 4]),
+        ("T4", "round_to_tf32", lambda _: [[0]]),
+    ],
+)
+def test_an_instruction_that_the_target_lacks_is_refused(name, instruction, arguments):
+    with pytest.raises(ValueError, match=f"uses {instruction}.* lacks"):
+        simulate(lambda gpu, x, _: getattr(gpu, instruction)(*arguments(x)), gpu=name)
 
 
 def copy_twice(*, commit=True, pending=1, reader=lambda thread: thread):
@@ -187,8 +211,8 @@ def swap(*, announce=True, expects=1, words=THREADS, phase=0, rounds=1):
             gpu.sync_cluster()
         for turn in range(rounds):
             own = gpu.load(numbers.at(gpu.block, gpu.thread))
-            gpu.send(gpu.block ^ 1, Shared(gpu.thread), own, BARRIER)
-            gpu.expect(BARRIER, words, gpu.thread < expects)
+            gpu.st_async(gpu.block ^ 1, Shared(gpu.thread), own, BARRIER)
+            gpu.expect_tx(BARRIER, words, gpu.thread < expects)
             if phase is not None:
                 gpu.wait(BARRIER, phase + turn)
             [received] = gpu.load(Shared(gpu.thread))

@@ -9,7 +9,7 @@ Races between the lanes of one warp, and races in global memory, go unseen.
 
 import numpy as np
 
-from pallas_kernels.simt.launch import Grid
+from pallas_kernels.simt.grid import Grid
 from pallas_kernels.simt.machine import WARP
 from pallas_kernels.simt.simulator.faults import forbid
 
@@ -50,7 +50,7 @@ class Races:
         self._written_at[words] = self._clocks[warps[:, None], writers]
         forbid(self._writer[words] != writers, threads, deed + "writes", offsets)
 
-    def meet(self, threads: np.ndarray, size: int) -> None:
+    def synchronize(self, threads: np.ndarray, size: int) -> None:
         """Orders each whole group of `size` threads."""
         warps = threads[::WARP].reshape(-1, size // WARP) // WARP
         self._clocks[warps] = self._clocks[warps].max(axis=1, keepdims=True)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from pallas_kernels.simt.launch import Grid
+from pallas_kernels.simt.grid import Grid
 from pallas_kernels.simt.machine import (
     WARP,
     Buffer,
@@ -24,6 +24,7 @@ from pallas_kernels.simt.simulator.host_call import host_call
 from pallas_kernels.simt.simulator.program import instruction, translate
 from pallas_kernels.simt.simulator.shared import UNDEFINED
 from pallas_kernels.simt.simulator.threads import Address, Threads
+from pallas_kernels.target import Feature, Target
 
 _WORD, _FLOAT = np.int32(0), np.float32(0)
 
@@ -31,6 +32,7 @@ _WORD, _FLOAT = np.int32(0), np.float32(0)
 def run(
     body: Callable[..., None],
     grid: Grid,
+    target: Target,
     inputs: list[jax.Array],
     updated: list[jax.Array],
     outputs: list[jax.ShapeDtypeStruct],
@@ -38,7 +40,7 @@ def run(
     """Simulates `body(machine, buffers)`, and returns the `updated` arrays and the `outputs`."""
     arrays: list[Any] = [*inputs, *updated, *outputs]
     buffers = [Buffer(i, x.shape, x.dtype, i >= len(inputs)) for i, x in enumerate(arrays)]
-    traced, _ = _trace(lambda *ids: body(Recorder(grid, *ids), buffers), _WORD, _WORD)
+    traced, _ = _trace(lambda *ids: body(Recorder(grid, target, *ids), buffers), _WORD, _WORD)
     kernel, defined = jax.tree.map(np.asarray, traced), len(inputs) + len(updated)
 
     def simulate(memory: list[np.ndarray]) -> None:
@@ -59,8 +61,12 @@ def run(
 class Recorder(Machine):
     """Emits each instruction into the jaxpr being traced."""
 
-    def __init__(self, grid: Grid, thread: Value, block: Value) -> None:
-        self._grid, self.thread, self.block = grid, thread, block
+    def __init__(self, grid: Grid, target: Target, thread: Value, block: Value) -> None:
+        self._grid, self.target, self.thread, self.block = grid, target, thread, block
+
+    def _require(self, available: bool, instruction: str) -> None:
+        if not available:
+            raise ValueError(f"{self._grid.name} uses {instruction}, which {self.target} lacks.")
 
     def loop(self, steps: Index, body: Callable[[Value, Carry], Carry], carry: Carry) -> Carry:
         carry = _typed(carry)
@@ -123,38 +129,56 @@ class Recorder(Machine):
         _emit(Threads.sync, None, self._grid.threads, "sync_block")
 
     def sync_cluster(self) -> None:
+        self._require(self.target.has(Feature.CLUSTERS), "sync_cluster")
         _emit(Threads.sync, None, self._grid.threads * self._grid.cluster, "sync_cluster")
 
     def init_barrier(self, barrier: Shared, where: Condition) -> None:
+        # Every other use of a barrier is a fault unless this came first.
+        self._require(self.target.has(Feature.CLUSTERS), "init_barrier")
         _emit(Threads.init_barrier, None, _address(barrier), where)
 
-    def expect(self, barrier: Shared, words: int, where: Condition) -> None:
-        _emit(Threads.expect, None, _address(barrier), words, where)
+    def expect_tx(self, barrier: Shared, words: int, where: Condition) -> None:
+        _emit(Threads.expect_tx, None, _address(barrier), words, where)
 
     def wait(self, barrier: Shared, phase: Value) -> None:
         _emit(Threads.wait, None, _address(barrier), phase)
 
-    def send(self, peer: Index, target: Shared, words: Sequence[Value], barrier: Shared) -> None:
-        _emit(Threads.send, None, peer, _address(target), words, _address(barrier))
+    def st_async(
+        self, peer: Index, target: Shared, words: Sequence[Value], barrier: Shared
+    ) -> None:
+        _emit(Threads.st_async, None, peer, _address(target), words, _address(barrier))
 
-    def fetch(
+    def bulk_copy(
         self, target: Shared, source: Global, words: int, barrier: Shared, where: Condition
     ) -> None:
+        self._require(self.target.has(Feature.BULK_COPY), "bulk_copy")
         addresses = _address(target), _address(source)
-        _emit(Threads.fetch, None, *addresses, words, _address(barrier), where)
+        _emit(Threads.bulk_copy, None, *addresses, words, _address(barrier), where)
 
-    def take_ticket(self, counter: Global, where: Condition) -> Value:
-        return _emit(Threads.take_ticket, _WORD, _address(counter), where)
+    def atomic_add(self, counter: Global, amount: int, where: Condition) -> Value:
+        return _emit(Threads.atomic_add, _WORD, _address(counter), amount, where)
 
-    def meet(self, counter: Global, total: Value, where: Condition) -> None:
-        _emit(Threads.meet, None, _address(counter), total, where)
+    def arrive(self, counter: Global, where: Condition) -> None:
+        self.atomic_add(counter, 1, where)
+
+    def wait_for_count(self, counter: Global, total: Index, where: Condition) -> None:
+        _emit(Threads.wait_for_count, None, _address(counter), total, where)
+
+    def store_packets(self, target: Global, words: Sequence[Value]) -> None:
+        self.store(target, words)
+
+    def poll_packets(self, sources: Sequence[Global], tag: Value) -> list[Value]:
+        addresses = [_address(source) for source in sources]
+        return _emit(Threads.poll_packets, [_WORD] * 4 * len(sources), addresses, tag)
 
     def mma(
         self, dtype: DTypeLike, a: Sequence[Value], b: Sequence[Value], c: Sequence[Value]
     ) -> list[Value]:
+        self._require(self.target.multiplies(dtype), f"mma on {np.dtype(dtype)}")
         return _emit(Threads.mma, [_FLOAT] * 4, np.dtype(dtype), a, b, c)
 
     def round_to_tf32(self, words: Sequence[Value]) -> list[Value]:
+        self._require(self.target.has(Feature.TF32), "round_to_tf32")
         return list(words)
 
     def multiply_add(

@@ -7,7 +7,7 @@ each barrier has one of phases.
 
 import numpy as np
 
-from pallas_kernels.simt.launch import Grid
+from pallas_kernels.simt.grid import Grid
 from pallas_kernels.simt.simulator.faults import forbid
 from pallas_kernels.simt.simulator.races import Races
 
@@ -80,7 +80,9 @@ class SharedState:
         ending, deed = phases == current, "waits for phase {} of a barrier that "
         wrong = ~ending & (phases != current - 1) | (phases < 0)
         forbid(wrong, threads, deed + "is in phase {}", phases, current)
-        forbid(ending & (expects != 1), threads, deed + "had {} calls of expect", phases, expects)
+        forbid(
+            ending & (expects != 1), threads, deed + "had {} calls of expect_tx", phases, expects
+        )
         forbid(ending & (missing > 0), threads, deed + "got {} words too few", phases, missing)
         forbid(ending & (missing < 0), threads, deed + "got {} words too many", phases, -missing)
         self._finished[barriers[ending]] += 1

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import scipy.special
 
-from pallas_kernels.simt.launch import Grid
+from pallas_kernels.simt.grid import Grid
 from pallas_kernels.simt.machine import WARP, Buffer
 from pallas_kernels.simt.simulator.faults import forbid
 from pallas_kernels.simt.simulator.shared import SharedState
@@ -111,7 +111,7 @@ class Threads:
     def wait_for_copies(self, pending: int) -> None:
         self._shared.wait_for_copies(self._active(), pending)
 
-    # Meeting other threads
+    # Other threads
 
     def shuffle(self, value: Vector, lane: Vector) -> Vector:
         self._check_together(WARP, "shuffle")
@@ -119,13 +119,13 @@ class Threads:
 
     def sync(self, size: int, name: str) -> None:
         self._check_together(size, name)
-        self._shared.races.meet(self._active(), size)
+        self._shared.races.synchronize(self._active(), size)
 
     def init_barrier(self, barrier: Address, where: Vector) -> None:
         threads = self._active(where)
         self._shared.init_barrier(threads, self._words(threads, barrier, 2))
 
-    def expect(self, barrier: Address, words: int, where: Vector) -> None:
+    def expect_tx(self, barrier: Address, words: int, where: Vector) -> None:
         threads = self._active(where)
         self._shared.expect(threads, self._words(threads, barrier, 2)[:, 0], words)
 
@@ -133,7 +133,7 @@ class Threads:
         threads = self._active()
         self._shared.wait(threads, self._words(threads, barrier, 2)[:, 0], _of(threads, phase))
 
-    def send(
+    def st_async(
         self, peer: Vector, target: Address, words: Sequence[Vector], barrier: Address
     ) -> None:
         threads, cluster = self._active(), self._grid.cluster
@@ -144,29 +144,36 @@ class Threads:
         barriers = self._words(threads, barrier, 2, blocks)[:, 0]
         self._shared.deliver(threads, targets, _columns(threads, words), barriers)
 
-    def fetch(
+    def bulk_copy(
         self, target: Address, source: Address, words: int, barrier: Address, where: Vector
     ) -> None:
         threads = self._active(where)
-        forbid(_of(threads, words % 4 != 0), threads, f"fetches {words} words, not a multiple of 4")
+        forbid(_of(threads, words % 4 != 0), threads, f"copies {words} words, not a multiple of 4")
         targets, barriers = self._words(threads, target, words), self._words(threads, barrier, 2)
         self._shared.deliver(threads, targets, self._read(threads, source, words), barriers[:, 0])
 
-    def take_ticket(self, counter: Address, where: Vector) -> list[Vector]:
+    def atomic_add(self, counter: Address, amount: int, where: Vector) -> list[Vector]:
         threads = self._active(where)[::-1]  # blocks needn't start in order
         memory, indices = self._locate(threads, counter, 1, writing=True)
-        tickets = np.empty_like(indices)
+        before = np.empty_like(indices)
         for turn, index in enumerate(indices):
-            tickets[turn] = memory[index]
-            memory[index] += 1
-        return self._spread(threads, tickets)
+            before[turn] = memory[index]
+            memory[index] += amount
+        return self._spread(threads, before)
 
-    def meet(self, counter: Address, total: Vector, where: Vector) -> None:
-        self._check_together(WARP, "meet")
-        self.take_ticket(counter, where)
+    def wait_for_count(self, counter: Address, total: Vector, where: Vector) -> None:
+        self._check_together(WARP, "wait_for_count")
         threads = self._active(where)
         counts, totals = self._read(threads, counter, 1)[:, 0], _of(threads, total)
         forbid(counts != totals, threads, "waits for a count of {}, and gets {}", totals, counts)
+
+    def poll_packets(self, sources: Sequence[Address], tag: Vector) -> list[Vector]:
+        self._check_together(WARP, "poll_packets")
+        threads = self._active()
+        words = np.concatenate([self._read(threads, source, 4) for source in sources], axis=1)
+        stale = words[:, 1::2] & 1 != _of(threads, tag)[:, None]
+        forbid(stale, threads, "waits for a packet that was never sent")
+        return self._spread(threads, words)
 
     # Arithmetic
 

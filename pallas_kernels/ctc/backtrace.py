@@ -1,4 +1,4 @@
-"""Hands the occupancy at the middle of a row back to one end, along the shares of the sweep.
+"""Hands the occupancy at the middle of a row back to one end, along the shares of its sums.
 
 Occupancies are plain floats that sum to one, so a frame costs a few multiplications. Each thread
 copies its own shares into a ring in shared memory, several chunks ahead, and no other reads them.
@@ -7,18 +7,18 @@ copies its own shares into a ring in shared memory, several chunks ahead, and no
 import jax.numpy as jnp
 
 from pallas_kernels.ctc.chain import DOWN, Chain, State
-from pallas_kernels.ctc.relay import Relay
-from pallas_kernels.ctc.tiling import Tiling
+from pallas_kernels.ctc.halo import HaloExchange
 from pallas_kernels.ctc.warp import from_lane
-from pallas_kernels.simt import WARP, Buffer, Shared, SharedMemory, Value, split_index
+from pallas_kernels.simt import WARP, Buffer, Shared, Value, split_index
 
 
-def reserve_ring(memory: SharedMemory, tiling: Tiling) -> Shared:
-    return memory.reserve(tiling.ring * tiling.chunk * tiling.warps * WARP * 2 * tiling.states)
-
-
-def hand_back(
-    chain: Chain, relay: Relay, states: list[State], shares: Buffer, ring: Shared, occupancy: Buffer
+def backtrace(
+    chain: Chain,
+    halo: HaloExchange,
+    states: list[State],
+    shares: Buffer,
+    ring: Shared,
+    occupancy: Buffer,
 ) -> None:
     """Writes the occupancy of each label at each frame of this half, in the order of its states."""
     machine, tiling = chain.machine, chain.tiling
@@ -43,10 +43,10 @@ def hand_back(
         machine.commit_copies()
 
     def run_chunk(turn: Value, states: list[State]) -> list[State]:
-        relay.send(chain.chunks + turn, DOWN, states)
+        halo.send(chain.chunks + turn, DOWN, states)
         fetch(turn + (tiling.ring - 1), None)
         machine.wait_for_copies(tiling.ring - 1)
-        states = relay.receive(chain.chunks + turn, DOWN, states)
+        states = halo.receive(chain.chunks + turn, DOWN, states)
 
         def run_frame(step: int, states: list[State]) -> tuple[list[State], None]:
             frame, real = chain.frame(chain.chunks - 1 - turn, step)
@@ -64,7 +64,7 @@ def hand_back(
 
 
 def _retreat(chain: Chain, states: list[State], shares: list[Value]) -> list[State]:
-    """The occupancies one frame earlier: the sweep's step, transposed."""
+    """The occupancies one frame earlier: a step of the alphas, transposed."""
     stayed = [state.label * share for state, share in zip(states, shares[1::2], strict=True)]
     arrived = [state.label - part for state, part in zip(states, stayed, strict=True)]
     above = from_lane(chain.machine, arrived[0], chain.lane + 1)

@@ -1,5 +1,7 @@
 """Sums the paths from one end of a row to its middle.
 
+From the first frame these are CTC's alphas. Its betas are the alphas of the row read backwards.
+
 A thread keeps its states in registers, and gets the state below them from the lane below. It reads
 the logits of its own labels, a chunk ahead of their use. What is the same for all states is read
 by one lane for each frame, and handed round.
@@ -10,10 +12,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.ctc import logits, scaled
+from pallas_kernels.ctc import extended_float, logits
 from pallas_kernels.ctc.chain import UP, Chain, State
-from pallas_kernels.ctc.relay import Relay
-from pallas_kernels.ctc.scaled import ONE, ZERO, Scaled, select
+from pallas_kernels.ctc.extended_float import ONE, ZERO, ExtendedFloat, select
+from pallas_kernels.ctc.halo import HaloExchange
 from pallas_kernels.ctc.warp import across_warp, from_lane
 from pallas_kernels.simt import Buffer, Value
 
@@ -34,7 +36,9 @@ class _Fetched(NamedTuple):
     labels: list[list[list[Value]]]  # by step, then by state
 
 
-def sweep(chain: Chain, relay: Relay, frames: Frames, shares: Buffer | None) -> list[State]:
+def sum_alphas(
+    chain: Chain, halo: HaloExchange, frames: Frames, shares: Buffer | None
+) -> list[State]:
     """The probability of each of this thread's states at the middle, in the lanes that own them.
 
     For every frame, `shares` gets the part of each state's sum that came from its own label.
@@ -43,11 +47,11 @@ def sweep(chain: Chain, relay: Relay, frames: Frames, shares: Buffer | None) -> 
 
     def run_chunk(chunk: Value, carry: Any) -> Any:
         states, scale, fetched = carry
-        relay.send(chunk, UP, states)
+        halo.send(chunk, UP, states)
         # While the edge is on its way, do all that doesn't depend on the states.
         upcoming = _fetch(chain, frames, chunk + 1)
         emissions, frame_scale = _decode(chain, frames, chunk, fetched)
-        states = relay.receive(chunk, UP, states)
+        states = halo.receive(chunk, UP, states)
 
         def run_frame(item: Any, states: list[State]) -> tuple[list[State], None]:
             step, (blank, labels) = item
@@ -65,16 +69,16 @@ def sweep(chain: Chain, relay: Relay, frames: Frames, shares: Buffer | None) -> 
     first = _fetch(chain, frames, jnp.int32(0))
     states, scale, _ = machine.loop(chain.chunks, run_chunk, (start, ONE, first))
     # The softmax's scales are common to all paths, so they can wait until here.
-    scale = across_warp(machine, Scaled.times, scale).normalized()
+    scale = across_warp(machine, ExtendedFloat.times, scale).normalized()
     return [State(blank.times(scale), label.times(scale)) for blank, label in states]
 
 
 def _advance(
-    chain: Chain, states: list[State], blank: Scaled, labels: list[Scaled]
+    chain: Chain, states: list[State], blank: ExtendedFloat, labels: list[ExtendedFloat]
 ) -> tuple[list[State], list[Value]]:
     """The states one frame on, and two shares for each: of its blank's sum and of its label's."""
     machine = chain.machine
-    either = [scaled.add_with_share(machine, state.blank, state.label) for state in states]
+    either = [extended_float.add_with_share(machine, state.blank, state.label) for state in states]
     leaving = [
         select(repeats, state.blank, total)
         for repeats, state, (total, _) in zip(chain.repeats, states, either, strict=True)
@@ -85,7 +89,7 @@ def _advance(
     advanced, shares = [], []
     for i, arriving in enumerate([below, *leaving[:-1]]):
         into_blank, blank_share = either[i]
-        into_label, label_share = scaled.add_with_share(machine, arriving, states[i].label)
+        into_label, label_share = extended_float.add_with_share(machine, arriving, states[i].label)
         advanced.append(State(into_blank.times(blank), into_label.times(labels[i])))
         shares += [blank_share, label_share]
     return advanced, shares
@@ -108,22 +112,22 @@ def _fetch(chain: Chain, frames: Frames, chunk: Value) -> _Fetched:
 
 def _decode(
     chain: Chain, frames: Frames, chunk: Value, fetched: _Fetched
-) -> tuple[list[tuple[Scaled, list[Scaled]]], Scaled]:
+) -> tuple[list[tuple[ExtendedFloat, list[ExtendedFloat]]], ExtendedFloat]:
     """Each step's `exp(logit - peak)` for the blank and the labels, and this lane's frame's scale.
 
     Padding is a certain blank, which leaves the starting state alone.
     """
     machine = chain.machine
 
-    def emission(words: list[Value], peak: Value) -> Scaled:
-        return scaled.exp(machine, logits.decode(machine, frames.logits, words)[0] - peak)
+    def emission(words: list[Value], peak: Value) -> ExtendedFloat:
+        return extended_float.exp(machine, logits.decode(machine, frames.logits, words)[0] - peak)
 
     peak, scale = machine.unpack(fetched.softmax)
     real = chain.frame(chunk, chain.lane)[1] & (chain.lane < chain.tiling.chunk)
-    frame = peak, emission(fetched.blank, peak), Scaled(scale, ONE.exponent)
+    frame = peak, emission(fetched.blank, peak), ExtendedFloat(scale, ONE.exponent)
     peak, blank, frame_scale = select(real, frame, (np.float32(np.inf), ONE, ONE))
 
-    def decode_step(item: Any) -> tuple[Scaled, list[Scaled]]:
+    def decode_step(item: Any) -> tuple[ExtendedFloat, list[ExtendedFloat]]:
         step, labels = item
         step_peak, step_blank = from_lane(machine, (peak, blank), step)
         return step_blank, [emission(words, step_peak) for words in labels]

@@ -21,7 +21,7 @@ _ROUNDER = 2.0**_FRACTION_BITS  # floats from here on are whole numbers
 _NEGLIGIBLE = 96.0  # a term this many binary places below another is shifted no further
 
 
-class Scaled(NamedTuple):
+class ExtendedFloat(NamedTuple):
     """`mantissa * 2 ** exponent`. The exponent is a whole float32; zero has -inf, and NaN has NaN.
 
     The mantissa is always positive. It drifts from 1 by under three bits a frame, so it's enough
@@ -31,19 +31,19 @@ class Scaled(NamedTuple):
     mantissa: Any
     exponent: Any
 
-    def times(self, other: "Scaled") -> "Scaled":
-        return Scaled(self.mantissa * other.mantissa, self.exponent + other.exponent)
+    def times(self, other: "ExtendedFloat") -> "ExtendedFloat":
+        return ExtendedFloat(self.mantissa * other.mantissa, self.exponent + other.exponent)
 
-    def normalized(self) -> "Scaled":
+    def normalized(self) -> "ExtendedFloat":
         """The same number with its mantissa in [1, 2)."""
         bits = _bits(self.mantissa)
         excess = (bits >> _FRACTION_BITS) - 127
         mantissa = _float(bits - (excess << _FRACTION_BITS))
-        return Scaled(mantissa, self.exponent + excess.astype(jnp.float32))
+        return ExtendedFloat(mantissa, self.exponent + excess.astype(jnp.float32))
 
 
-ONE = Scaled(np.float32(1), np.float32(0))
-ZERO = Scaled(np.float32(1), np.float32(-np.inf))
+ONE = ExtendedFloat(np.float32(1), np.float32(0))
+ZERO = ExtendedFloat(np.float32(1), np.float32(-np.inf))
 
 
 def select(condition: Value, chosen: Any, otherwise: Any) -> Any:
@@ -51,32 +51,34 @@ def select(condition: Value, chosen: Any, otherwise: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
 
 
-def exp(machine: Machine, x: Value) -> Scaled:
+def exp(machine: Machine, x: Value) -> ExtendedFloat:
     """`e ** x`, for any x <= 0."""
     places = machine.multiply_add(x, -LOG2_E, _ROUNDER) - _ROUNDER
     fraction = machine.multiply_add(x, LOG2_E, places)
     # A vast or infinite x leaves rubbish there, which this clips to [-1, 1].
     fraction = 2 * machine.multiply_add(fraction, 0.5, 0.5, saturate=True) - 1
-    return Scaled(machine.approximate("exp2", fraction), -places)
+    return ExtendedFloat(machine.approximate("exp2", fraction), -places)
 
 
-def log(machine: Machine, x: Scaled) -> Value:
+def log(machine: Machine, x: ExtendedFloat) -> Value:
     """The natural logarithm, as a plain float."""
     x = x.normalized()
     return x.exponent * math.log(2) + machine.function("log", x.mantissa)
 
 
-def ratio(machine: Machine, part: Scaled, whole: Scaled) -> Value:
+def ratio(machine: Machine, part: ExtendedFloat, whole: ExtendedFloat) -> Value:
     """`part / whole`, as a plain float."""
     scale = machine.approximate("exp2", part.exponent - whole.exponent)
     return part.mantissa / whole.mantissa * scale
 
 
-def add(machine: Machine, a: Scaled, b: Scaled) -> Scaled:
+def add(machine: Machine, a: ExtendedFloat, b: ExtendedFloat) -> ExtendedFloat:
     return add_with_share(machine, a, b)[0]
 
 
-def add_with_share(machine: Machine, a: Scaled, b: Scaled) -> tuple[Scaled, Value]:
+def add_with_share(
+    machine: Machine, a: ExtendedFloat, b: ExtendedFloat
+) -> tuple[ExtendedFloat, Value]:
     """`a + b`, and the share of it that `b` gave."""
     gap = a.exponent - b.exponent  # NaN between two zeros, which shifts neither
 
@@ -89,7 +91,7 @@ def add_with_share(machine: Machine, a: Scaled, b: Scaled) -> tuple[Scaled, Valu
     from_b = aligned(b.mantissa, 1)
     total = aligned(a.mantissa, -1) + from_b
     share = from_b * machine.approximate("reciprocal", total)
-    return Scaled(total, jnp.maximum(a.exponent, b.exponent)), share
+    return ExtendedFloat(total, machine.maximum(a.exponent, b.exponent)), share
 
 
 def _bits(x: Value) -> Value:

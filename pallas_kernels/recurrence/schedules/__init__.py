@@ -1,0 +1,29 @@
+"""The ways to take a problem through time. Each is one class."""
+
+from pallas_kernels.recurrence.schedules.base import Schedule
+from pallas_kernels.recurrence.schedules.block import BlockSchedule
+from pallas_kernels.recurrence.schedules.cluster import ClusterSchedule
+from pallas_kernels.recurrence.schedules.counter import CounterSchedule
+from pallas_kernels.recurrence.schedules.packet import PacketSchedule
+from pallas_kernels.recurrence.schedules.step import StepSchedule
+from pallas_kernels.recurrence.schedules.thread import ThreadSchedule
+
+SCHEDULES: tuple[type[Schedule], ...] = (
+    ThreadSchedule,
+    BlockSchedule,
+    ClusterSchedule,
+    PacketSchedule,
+    CounterSchedule,
+    StepSchedule,
+)
+
+__all__ = [
+    "SCHEDULES",
+    "BlockSchedule",
+    "ClusterSchedule",
+    "CounterSchedule",
+    "PacketSchedule",
+    "Schedule",
+    "StepSchedule",
+    "ThreadSchedule",
+]

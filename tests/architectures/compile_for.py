@@ -1,0 +1,123 @@
+"""Compiles the kernels for one GPU on a machine that has none: XLA, Mosaic GPU and ptxas.
+
+    python -m tests.architectures.compile_for A100
+
+Before each case it prints a line `case NAME`, and then ptxas prints its report on each kernel.
+Mosaic reads the architecture from the default device, so this patches two private names, and one
+process serves one GPU.
+"""
+
+import functools
+import os
+import sys
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import topologies
+from jax.experimental.mosaic.gpu import core, utils
+
+import jrnn
+from jrnn import _platform
+from pallas_kernels.recurrence.planner import fastest, use_planner
+from pallas_kernels.recurrence.schedules import SCHEDULES
+from pallas_kernels.target import GPUS, TARGETS
+from tests.kernels.test_gate_functions import XS, values_and_slopes
+
+# B and H, where the weights press on registers and shared memory.
+SIZES = {
+    "thread": (32, 2),
+    "block": (100, 96),
+    "cluster": (32, 256),
+    "packet": (32, 384),
+    "counter": (64, 512),
+    "step": (512, 1500),
+}
+
+
+def absent_device(name):
+    (major, minor), sms, kib = GPUS[name]
+    extension = "ACCELERATED_FEATURES" if major >= 9 else "NONE"
+    facts = {
+        "cuda_compute_capability": f"{{ major: {major} minor: {minor} "
+        f"feature_extension: {extension} }}",
+        "core_count": sms,
+        "shared_memory_per_block": 48 * 1024,
+        "shared_memory_per_block_optin": kib * 1024,
+        "shared_memory_per_core": (kib + 1) * 1024,
+        "registers_per_block_limit": 2**16,
+        "registers_per_core_limit": 2**16,
+        "threads_per_warp": 32,
+        "threads_per_block_limit": 1024,
+        "threads_per_core_limit": 1024,
+        "block_dim_limit_x": 2**31 - 1,
+        "block_dim_limit_y": 2**16 - 1,
+        "block_dim_limit_z": 2**16 - 1,
+        "thread_dim_limit_x": 1024,
+        "thread_dim_limit_y": 1024,
+        "thread_dim_limit_z": 64,
+        "driver_version": '"13.0.0"',
+        "runtime_version": '"13.0.0"',
+        # These only steer XLA's fusions.
+        "fpus_per_core": 128,
+        "clock_rate_ghz": 1.5,
+        "memory_bandwidth": 10**12,
+        "l2_cache_size": 2**25,
+        "device_memory_size": 2**34,
+    }
+    info = " ".join(f"{key}: {value}" for key, value in facts.items())
+    config = f'platform_name: "CUDA" gpu_device_info {{ {info} }} dnn_version_info {{ major: 9 }}'
+    jax.devices()  # loads the CUDA plugin
+    topology = topologies.get_topology_desc(platform="cuda", target_config=config, topology="1x1x1")
+    return topology.devices[0]
+
+
+def recurrence(kind, dtype):
+    batch, hidden = SIZES[kind.name]
+    cell = jrnn.LSTMCell(hidden)
+    params = jax.eval_shape(lambda: cell.init(jax.random.key(0), 8, dtype=dtype))
+
+    def loss(params, xs, lengths):
+        _, ys = jrnn.run(cell, params, xs, lengths=lengths, implementation="pallas")
+        return ys.astype(jnp.float32).sum()
+
+    xs, lengths = jax.ShapeDtypeStruct((batch, 5, 8), dtype), jax.ShapeDtypeStruct((batch,), "i4")
+    return jax.grad(loss), params, xs, lengths
+
+
+def ctc(labels, dtype):
+    def loss(logits, labels):
+        return jrnn.ctc_loss(logits, labels, implementation="pallas").sum()
+
+    logits = jax.ShapeDtypeStruct((2, 2 * labels, 1001), dtype)
+    return jax.grad(loss), logits, jax.ShapeDtypeStruct((2, labels), "i4")
+
+
+def main(name):
+    os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
+    jax.config.update("jax_platforms", "cpu")
+    (capability, _, kib), target = GPUS[name], TARGETS[name]
+    sharding = jax.sharding.make_single_device_sharding(absent_device(name))
+    utils._infer_arch, core._SMEM_SIZE_BOUND = lambda: capability, kib * 1024
+    _platform.unsupported_reason = lambda: None
+
+    def build(case, function, *arguments):
+        print("case", case, flush=True)
+        types = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments
+        )
+        lowered = jax.jit(function).trace(*types).lower(lowering_platforms=("cuda",))
+        lowered.compile({"xla_gpu_enable_triton_gemm": False})
+
+    with jrnn.assume_gpu(name):
+        dtypes = ["float32", "bfloat16"] if target.multiplies("float32") else ["float16"]
+        for kind in SCHEDULES:
+            for dtype in dtypes if kind.name != "cluster" or target.max_cluster > 1 else []:
+                with use_planner(functools.partial(fastest, kinds=(kind,))):
+                    build(f"{kind.name} {dtype}", *recurrence(kind, jnp.dtype(dtype)))
+        for labels, dtype in [(200, "bfloat16"), (1000, "float16"), (31_759, "float32")]:
+            build(f"ctc {labels}", *ctc(labels, jnp.dtype(dtype)))
+        build("gate functions", values_and_slopes, XS)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,35 @@
+"""Every kernel compiles for every GPU, within its shared memory and with few registers spilled.
+
+Mosaic refuses a kernel that takes more shared memory than the GPU has, and ptxas an instruction
+that it lacks.
+"""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from pallas_kernels.recurrence.schedules import SCHEDULES
+from pallas_kernels.target import GPUS, TARGETS
+from tests.docs.samples import ROOT
+
+MOST_SPILLED_BYTES = 64  # of one thread
+
+
+@pytest.mark.parametrize("name", GPUS)
+def test_every_kernel_compiles(name):
+    command = [sys.executable, "-m", "tests.architectures.compile_for", name]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
+
+    reports = dict(part.split("\n", 1) for part in result.stdout.split("case ")[1:])
+    schedules = {kind.name for kind in SCHEDULES}
+    if TARGETS[name].max_cluster == 1:
+        schedules.remove("cluster")
+    assert {case.split()[0] for case in reports} == {*schedules, "ctc", "gate"}
+    major, minor = GPUS[name][0]
+    for case, report in reports.items():
+        assert set(re.findall(r"for 'sm_(\d+)", report)) == {f"{major}{minor}"}, case
+        spilled = max(map(int, re.findall(r"(\d+) bytes spill stores", report)))
+        assert spilled <= MOST_SPILLED_BYTES, f"{case}: {report}"
