@@ -20,7 +20,7 @@ pip = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check --pref
 install = $(if $(UV),$(UV) pip install --quiet --python $(@D),$(pip))
 pytest = $(<D)/bin/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
-.PHONY: help demo test test-peers test-gpu docs lint clean
+.PHONY: help demo test test-peers test-gpu test-architectures docs lint clean
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' Makefile
@@ -36,6 +36,10 @@ test-peers: $(VENVS)/peers/ready ## compare with PyTorch, Keras and onnxruntime
 
 test-gpu: $(VENVS)/test/ready ## run the tests on a GPU, and fail without one
 	$(pytest) --gpu $(ARGS)
+	XLA_FLAGS= $(pytest) --gpu -m default_flags $(ARGS) || test $$? = 5  # 5: ARGS chose none of them
+
+test-architectures: $(VENVS)/architectures/ready ## compile the kernels for every GPU, with no GPU
+	$(pytest) tests/architectures $(ARGS)
 
 docs: $(VENVS)/docs/ready ## build the documentation into site/
 	PATH="$(abspath $(<D))/bin:$$PATH" zensical build --strict --clean
@@ -46,10 +50,11 @@ lint: $(VENVS)/lint/ready ## check style and types
 	$(<D)/bin/mypy
 
 clean: ## remove the environments and the built site
-	rm -rf $(addprefix $(VENVS)/,demo test peers docs lint) site
+	rm -rf $(addprefix $(VENVS)/,demo test peers architectures docs lint) site
 
 $(VENVS)/demo/ready: extras = $(call with_cuda,examples)
 $(VENVS)/test/ready: extras = $(call with_cuda,test)
+$(VENVS)/architectures/ready: extras = architectures
 $(VENVS)/docs/ready: extras = docs
 $(VENVS)/lint/ready: extras = lint
 $(VENVS)/peers/ready: extras = peers

@@ -1,6 +1,7 @@
 """The CTC loss and its gradient from float32 logits, measured in jrnn, PyTorch and optax."""
 
 import contextlib
+import functools
 from typing import Any
 
 import jax
@@ -12,10 +13,10 @@ from harness import (
     QUICK_COMPILE,
     Measure,
     both_times,
+    error_meter,
     jax_queue,
     milliseconds,
     normal,
-    relative_error,
 )
 
 import jrnn
@@ -25,17 +26,23 @@ def _with_gradient(loss: Any, **options: Any) -> Any:
     return jax.jit(jax.value_and_grad(lambda *args: loss(*args, **options).sum()))
 
 
+@functools.cache
+def _expected(shape: tuple[int, int, int, int]) -> Any:
+    logits, labels = random_problem(*shape)
+    with jax.enable_x64(True):
+        wide = logits.astype(jnp.float64), labels
+        reference = _with_gradient(jrnn.ctc_loss, implementation="scan").lower(*wide)
+        return jax.tree.map(np.float32, jax.device_get(reference.compile(QUICK_COMPILE)(*wide)))
+
+
 def jrnn_job(shape: tuple[int, int, int, int], gpu: str | None = None) -> Measure:
     """The fused kernels, checked against scan in float64. `gpu` is one to assume."""
     logits, labels = random_problem(*shape)
     with jrnn.assume_gpu(gpu) if gpu else contextlib.nullcontext():
         ours = _with_gradient(jrnn.ctc_loss, implementation="pallas").lower(logits, labels)
     ours, queue = ours.compile(), jax_queue()
-    with jax.enable_x64(True):
-        wide = logits.astype(jnp.float64), labels
-        reference = _with_gradient(jrnn.ctc_loss, implementation="scan").lower(*wide)
-        expected = jax.device_get(reference.compile(QUICK_COMPILE)(*wide))
-    error = relative_error(ours(logits, labels), expected)
+    expected = _expected(shape)
+    error = error_meter(ours.out_info, expected)(ours(logits, labels), expected)
 
     def measure() -> dict[str, Any]:
         call_time, gpu_time = both_times(lambda: ours(logits, labels), queue)

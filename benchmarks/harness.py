@@ -12,6 +12,7 @@ from concurrent import futures
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jrnn
@@ -112,14 +113,19 @@ def both_times(call: Callable[[], Any], queue: Queue) -> tuple[float, float]:
     return call_time, statistics.median(behind_a_stall() for _ in range(5))
 
 
-def relative_error(actual: Any, expected: Any) -> float:
-    """The largest relative error, in the 2-norm, of any array in a pytree."""
+def error_meter(actual: Any, expected: Any) -> Callable[[Any, Any], float]:
+    """A function for the largest relative error, in the 2-norm, of any array in a pytree.
 
-    def error(ours: Any, theirs: Any) -> float:
-        ours, theirs = np.asarray(ours, np.float32), np.asarray(theirs, np.float32)
-        return np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+    The arguments give its arguments' types. It runs on the GPU, as the arrays are large.
+    """
 
-    return float(np.max(jax.tree.leaves(jax.tree.map(error, actual, expected))))
+    def error(ours: jax.Array, theirs: jax.Array) -> jax.Array:
+        ours, theirs = ours.astype(jnp.float32), theirs.astype(jnp.float32)
+        return jnp.linalg.norm(ours - theirs) / jnp.linalg.norm(theirs)
+
+    errors = jax.jit(functools.partial(jax.tree.map, error)).lower(actual, expected)
+    compiled = errors.compile(QUICK_COMPILE)
+    return lambda *trees: float(np.max(jax.device_get(jax.tree.leaves(compiled(*trees)))))
 
 
 def measure_all(jobs: Mapping[Hashable, Job]) -> dict[Hashable, dict[str, Any]]:
@@ -139,16 +145,16 @@ def measure_all(jobs: Mapping[Hashable, Job]) -> dict[Hashable, dict[str, Any]]:
     preparing = {key: owners[key].submit(_prepare, key, job) for key, job in jobs.items()}
     futures.wait(preparing.values())
     results = {}
-    for key, prepared in preparing.items():
-        try:
-            prepared.result()
-            results[key] = owners[key].submit(_measure, key).result()
-        except Exception as error:
-            results[key] = {"failure": f"{type(error).__name__}: {error}"[:500]}
-        print(key, results[key], file=sys.stderr, flush=True)
     for worker in workers:
-        worker.shutdown(wait=False)
-    return results
+        for key in (key for key in jobs if owners[key] is worker):
+            try:
+                preparing[key].result()
+                results[key] = worker.submit(_measure, key).result()
+            except Exception as error:
+                results[key] = {"failure": f"{type(error).__name__}: {error}"[:500]}
+            print(key, results[key], file=sys.stderr, flush=True)
+        worker.submit(os._exit, 0).exception()  # which frees its GPU memory for the others
+    return {key: results[key] for key in jobs}
 
 
 def _prepare(key: Hashable, job: Job) -> None:

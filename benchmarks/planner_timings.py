@@ -33,6 +33,7 @@ STEPS = 192
 # B and H of an LSTM, for each GPU whose instructions and limits are assumed.
 SIZES = {
     "H100": [
+        (256, 256),
         (32, 512),
         (1, 768),
         (32, 1024),
@@ -54,6 +55,8 @@ SIZES = {
     ],
 }
 CONFIGS_A_KIND = {"block": 2, "cluster": 1, "packet": 5, "counter": 3, "step": 1}
+# The step schedule's time here includes a copy of its in-place array, which matters above this.
+_LARGEST_STEP_BATCH = 100
 CONFIG_FIELDS = [field.name for field in dataclasses.fields(Config)][1:]
 COLUMNS = ["gpu", "batch", "hidden", "dtype", "backward", "schedule", *CONFIG_FIELDS, "nanoseconds"]
 
@@ -67,6 +70,8 @@ def lstm_problem(gpu: str, batch: int, hidden: int, dtype: str, backward: bool) 
 def worth_timing(problem: Problem) -> Iterator[Schedule]:
     """Of each kind, the model's best few with different blocks or rows."""
     for kind in SCHEDULES:
+        if kind.name == "step" and problem.batch > _LARGEST_STEP_BATCH:
+            continue
         best: dict[tuple[int, int], Schedule] = {}
         for each in sorted(kind.candidates(problem), key=lambda each: each.nanoseconds()):
             best.setdefault((each.config.blocks, each.config.rows), each)

@@ -19,10 +19,10 @@ from harness import (
     Measure,
     Queue,
     both_times,
+    error_meter,
     jax_queue,
     milliseconds,
     normal,
-    relative_error,
 )
 from stopwatch import best_milliseconds
 
@@ -90,23 +90,27 @@ def _compile_training(*case: Any) -> Any:
 
 
 @functools.cache
-def _compile_reference(*case: Any) -> Callable[[], Any]:
-    """Training on scan, at full float32 precision."""
+def _compile_reference(*case: Any) -> tuple[Any, Callable[[Any, Any], float]]:
+    """Training on scan, at full float32 precision, and a meter for the error against it."""
     forward, arguments = _problem(*case)
-    wide = *jax.tree.map(lambda x: x.astype(np.float32), arguments[:3]), arguments[3]
+    train = _training(functools.partial(forward, implementation="scan"))
+
+    def reference(*arguments: Any) -> Any:
+        return train(*jax.tree.map(lambda x: x.astype(jnp.float32), arguments[:3]), arguments[3])
+
     with jax.default_matmul_precision("highest"):
-        on_scan = jax.jit(_training(functools.partial(forward, implementation="scan")))
-        return functools.partial(on_scan.lower(*wide).compile(QUICK_COMPILE), *wide)
+        compiled = jax.jit(reference).lower(*arguments).compile(QUICK_COMPILE)
+    return compiled, error_meter(_compile_training(*case).out_info, compiled.out_info)
 
 
 def _measure_training(train: Any, case: tuple[Any, ...]) -> Measure:
-    reference, queue = _compile_reference(*case), jax_queue()
+    (reference, error), queue = _compile_reference(*case), jax_queue()
 
     def measure() -> dict[str, Any]:
         arguments = jax.device_put(_problem(*case)[1])
         call_time, gpu_time = both_times(lambda: train(*arguments), queue)
         return {
-            "error": relative_error(train(*arguments), reference()),
+            "error": error(train(*arguments), reference(*arguments)),
             "train_ms": call_time,
             "train_gpu_ms": gpu_time,
             "peak_bytes": _peak_bytes(train),
@@ -141,9 +145,12 @@ def jrnn_job(shape: Shape, cell: str, dtype: str, variant: str, inference: bool)
     def measure() -> dict[str, Any]:
         facts = measure_training()
         if infer:
-            call = functools.partial(infer, *jax.device_put(inputs))
-            error = relative_error(call(), _compile_reference(*case)()[0])
-            facts["error"] = float(np.maximum(facts["error"], error))
+            on_device = jax.device_put(arguments)
+            call = functools.partial(infer, on_device[0], on_device[1], on_device[3])
+            (reference, error), gradients = _compile_reference(*case), train(*on_device)[1]
+            facts["error"] = float(
+                np.maximum(facts["error"], error((call(), gradients), reference(*on_device)))
+            )
             facts["forward_ms"], facts["forward_gpu_ms"] = both_times(call, jax_queue())
         if variant:
             cases = (train, arguments), (plain, _problem(shape, cell, dtype, "")[1])

@@ -29,25 +29,31 @@ def write(results, docs):
     return tables["summary"]
 
 
-def ours(results, layer, fact="train_ms"):
-    return results[f"jrnn {layer}"][fact]
+# Unless it says otherwise, a recurrence is compared by the GPU time of training.
+GPU_TIME, CALL_TIME = "train_gpu_ms", "train_ms"
 
 
-def cudnn(results, layer, fact="train_ms"):
+def ours(results, layer, fact=GPU_TIME, who="jrnn"):
+    """`who` is "jrnn", "scan", or the GPU that was assumed."""
+    return results[f"{who} {layer}"][fact]
+
+
+def cudnn(results, layer, fact=GPU_TIME):
     return min(results[f"cudnn {rival}"][fact] for rival in cases.cudnn_rivals(layer))
 
 
-def speedup(results, layer, fact="train_ms"):
-    return cudnn(results, layer, fact) / ours(results, layer, fact)
+def speedup(results, layer, fact=GPU_TIME, who="jrnn"):
+    return cudnn(results, layer, fact) / ours(results, layer, fact, who)
 
 
 def flax_speedup(results, shape):
     layer = cases.Layer(shape, "LSTM", "float32")
-    return results[f"flax {shape}"]["train_ms"] / ours(results, layer)
+    return results[f"flax {shape}"][CALL_TIME] / ours(results, layer, CALL_TIME)
 
 
-def ctc_speedup(results, peer, name):
-    return results[f"{peer} {name}"]["train_ms"] / results[f"jrnn {name}"]["train_ms"]
+def ctc_speedup(results, peer, name, who="jrnn"):
+    """By the time of a call, since PyTorch's loss waits for the GPU."""
+    return results[f"{peer} {name}"][CALL_TIME] / results[f"{who} {name}"][CALL_TIME]
 
 
 def times(ratio):
@@ -65,18 +71,26 @@ def sizes(shape):
 
 
 def summary(results):
+    def against_cudnn(layers, *how):
+        return [speedup(results, layer, *how) for layer in layers]
+
+    def ctc_against(peer, *who):
+        return [ctc_speedup(results, peer, name, *who) for name in ctc_problems.SHAPES]
+
     ratios = {
-        "Training, against cuDNN": [speedup(results, layer) for layer in cases.MAIN],
-        "Forward alone, against cuDNN": [
-            speedup(results, each, "forward_ms") for each in cases.MAIN
-        ],
-        "Training at other sizes, against cuDNN": [
-            speedup(results, each) for each in cases.BETWEEN
-        ],
-        "Training at large sizes, against cuDNN": [speedup(results, each) for each in cases.LARGE],
+        "Training, against cuDNN": against_cudnn(cases.MAIN),
+        "Training, by the time of a call": against_cudnn(cases.MAIN, CALL_TIME),
+        **{
+            f"Training, within an {gpu}'s limits": against_cudnn(cases.MAIN, GPU_TIME, gpu)
+            for gpu in cases.OTHER_GPUS
+        },
+        "Forward alone, against cuDNN": against_cudnn(cases.MAIN, "forward_gpu_ms"),
+        "Training at other sizes, against cuDNN": against_cudnn(cases.BETWEEN),
+        "Training at large sizes, against cuDNN": against_cudnn(cases.LARGE),
         "Training an LSTM, against Flax": [flax_speedup(results, shape) for shape in SHAPE_NAMES],
-        "CTC, against PyTorch": [ctc_speedup(results, "torch", n) for n in ctc_problems.SHAPES],
-        "CTC, against optax": [ctc_speedup(results, "optax", n) for n in ctc_problems.SHAPES],
+        "CTC, against PyTorch": ctc_against("torch"),
+        **{f"CTC, within an {gpu}'s limits": ctc_against("torch", gpu) for gpu in cases.OTHER_GPUS},
+        "CTC, against optax": ctc_against("optax"),
     }
     rows = [
         [
@@ -93,21 +107,46 @@ def summary(results):
 
 
 def layers(results):
-    def row(layer):
-        milliseconds = ours(results, layer)
-        return [
-            f"{SHAPE_NAMES[layer.shape]} {layer.cell} {layer.dtype}",
-            f"{milliseconds:.3f}",
-            f"{cudnn(results, layer):.3f}",
-            times(speedup(results, layer)),
-            f"{milliseconds * 1e3 / layer.shape.steps:.2f}",
-            times(speedup(results, layer, "forward_ms")),
-            f"{1 / speedup(results, layer, 'peak_bytes'):.0%}",
-            f"{ours(results, layer, 'error'):.0e}",
-        ]
+    return by_layer(results, cases.MAIN, standard=True)
 
-    head = ["layer", "jrnn, ms", "cuDNN, ms", "speed", "µs a step", "forward", "memory", "error"]
-    return table(head, map(row, cases.MAIN))
+
+def large(results):
+    return by_layer(results, cases.LARGE)
+
+
+def scan(results):
+    return by_layer(results, cases.ON_SCAN, who="scan")
+
+
+def by_layer(results, layers, who="jrnn", standard=False):
+    def row(layer):
+        name = SHAPE_NAMES[layer.shape] if standard else f"{sizes(layer.shape)}:"
+        cells = {
+            "layer": f"{name} {layer.cell} {layer.dtype}",
+            f"{who}, ms": f"{ours(results, layer, GPU_TIME, who):.3f}",
+            "cuDNN, ms": f"{cudnn(results, layer):.3f}",
+            "speed": times(speedup(results, layer, GPU_TIME, who)),
+        }
+        if standard:
+            cells["a call, ms"] = f"{ours(results, layer, CALL_TIME):.3f}"
+            cells["by call"] = times(speedup(results, layer, CALL_TIME))
+            cells["forward"] = times(speedup(results, layer, "forward_gpu_ms"))
+        cells["memory"] = f"{1 / speedup(results, layer, 'peak_bytes', who):.0%}"
+        return cells | {"error": f"{ours(results, layer, 'error', who):.0e}"}
+
+    rows = list(map(row, layers))
+    return table(list(rows[0]), [each.values() for each in rows])
+
+
+def other_gpus(results):
+    def cell(layer):
+        return ", ".join(times(speedup(results, layer, GPU_TIME, gpu)) for gpu in cases.OTHER_GPUS)
+
+    rows = [
+        [name, *(cell(cases.Layer(shape, *kind)) for kind in cases.KINDS)]
+        for name, shape in cases.SHAPES.items()
+    ]
+    return table(["shape", *map(" ".join, cases.KINDS)], rows)
 
 
 def flax(results):
@@ -124,14 +163,8 @@ def flax(results):
 
 
 def between(results):
-    return by_size(results, cases.BETWEEN)
+    layers = cases.BETWEEN
 
-
-def large(results):
-    return by_size(results, cases.LARGE)
-
-
-def by_size(results, layers):
     def cell(batch, hidden):
         return "<br>".join(
             f"{layer.cell} {layer.dtype[0]}{layer.dtype[-2:]}".replace("b16", "bf16")
@@ -174,10 +207,15 @@ def ctc(results):
             f"{results[f'{who} {name}']['train_ms']:.3f}" for who in ("jrnn", "torch", "optax")
         ]
         ratios = [times(ctc_speedup(results, peer, name)) for peer in ("torch", "optax")]
-        return [name, sizes(shape), *figures, *ratios, f"{results[f'jrnn {name}']['error']:.0e}"]
+        on_gpu = [
+            f"{results[f'{who} {name}'][GPU_TIME]:.3f}" for who in ("jrnn", *cases.OTHER_GPUS)
+        ]
+        error = f"{results[f'jrnn {name}']['error']:.0e}"
+        return [name, sizes(shape), *figures, *ratios, *on_gpu, error]
 
     head = ["shape", "B, T, V, N", "jrnn, ms", "PyTorch, ms", "optax, ms"]
-    head += ["against PyTorch", "against optax", "error"]
+    head += ["against PyTorch", "against optax", "GPU time, ms"]
+    head += [*(f"as an {gpu}" for gpu in cases.OTHER_GPUS), "error"]
     return table(head, [row(*each) for each in ctc_problems.SHAPES.items()])
 
 
@@ -207,7 +245,18 @@ def speech(results):
     return table(["jrnn, ms a step", "Flax and optax, ms a step", "jrnn's speed"], [row])
 
 
-TABLES = [summary, layers, flax, between, large, variants, first_calls, checkpoints]
+TABLES = [
+    summary,
+    layers,
+    flax,
+    between,
+    large,
+    other_gpus,
+    scan,
+    variants,
+    first_calls,
+    checkpoints,
+]
 TABLES += [ctc, decoders, speech]
 
 

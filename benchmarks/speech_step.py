@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from harness import Measure, milliseconds, relative_error
+from harness import Measure, error_meter, milliseconds
 
 import jrnn
 
@@ -70,5 +70,6 @@ def job() -> Measure:
     models = with_weights_of(flax_model), flax_model
     trainings = [speech.make_training(model, steps=1000) for model in models]
     ours, theirs = (functools.partial(step, state, corpus, 1) for state, step in trainings)
-    error = relative_error(ours()[1], theirs()[1])
+    results = ours()[1], theirs()[1]
+    error = error_meter(*results)(*results)
     return lambda: {"jrnn_ms": milliseconds(ours), "flax_ms": milliseconds(theirs), "error": error}

@@ -22,6 +22,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: slow to compile on a CPU; needs --slow or --gpu")
+    config.addinivalue_line("markers", "default_flags: `make test-gpu` repeats it with XLA's own")
     gc.set_threshold(100_000)  # tracing makes objects so fast that the default collects constantly
     jax.config.update("jax_numpy_rank_promotion", "raise")
     jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -31,7 +32,7 @@ def pytest_configure(config):
         compile_quickly_on_cpu()
         return
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # several workers share one card
-    # Tuning XLA's own matmuls would take most of the run.
+    # Tuning XLA's own matmuls would take most of the run. An empty XLA_FLAGS is left as it is.
     os.environ.setdefault(
         "XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
     )

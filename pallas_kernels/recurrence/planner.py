@@ -1,7 +1,7 @@
 """Chooses a schedule: the fastest by a model of one step's time."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 import jax
@@ -12,6 +12,10 @@ from pallas_kernels.recurrence.schedules import SCHEDULES, Schedule
 Planner = Callable[[Problem], Schedule]
 
 _planner = jax.make_user_context(default_value=None)
+
+
+class NoScheduleError(ValueError):
+    """No schedule of the kinds that were asked for fits the problem."""
 
 
 def use_planner(planner: Planner) -> AbstractContextManager[None]:
@@ -27,7 +31,9 @@ def choose_schedule(problem: Problem) -> Schedule:
 
 
 @functools.lru_cache(maxsize=4096)
-def fastest(problem: Problem, kinds: Iterable[type[Schedule]] = SCHEDULES) -> Schedule:
+def fastest(problem: Problem, kinds: tuple[type[Schedule], ...] = SCHEDULES) -> Schedule:
     """The best candidate of these kinds. Of all kinds there is always one: the step schedule's."""
-    candidates = (each for kind in kinds for each in kind.candidates(problem))
+    candidates = [each for kind in kinds for each in kind.candidates(problem)]
+    if not candidates:
+        raise NoScheduleError(f"No schedule of {kinds} fits {problem}.")
     return min(candidates, key=lambda schedule: schedule.nanoseconds())

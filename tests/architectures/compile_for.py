@@ -88,7 +88,7 @@ def ctc(labels, dtype):
     def loss(logits, labels):
         return jrnn.ctc_loss(logits, labels, implementation="pallas").sum()
 
-    logits = jax.ShapeDtypeStruct((2, 2 * labels, 1001), dtype)
+    logits = jax.ShapeDtypeStruct((2, 100, 1001), dtype)
     return jax.grad(loss), logits, jax.ShapeDtypeStruct((2, labels), "i4")
 
 

@@ -92,6 +92,7 @@ def test_rows_around_every_boundary(kernels, tiling, classes, dtype):
     check(make_problem(around_each_window(tiling), classes, dtype, blank_id), blank_id, tiling)
 
 
+@pytest.mark.default_flags
 @pytest.mark.parametrize(
     ("gpu", "tiling", "dtype"),
     [

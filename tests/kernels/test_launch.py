@@ -25,11 +25,13 @@ def add_in_place(total, term):
     return launch(body, Grid("add", 1, WARPGROUP, 0), inputs=term, outputs=unused, updated=total)[1]
 
 
+@pytest.mark.default_flags
 def test_operands_that_are_slices(kernels):
     total = jax.jit(lambda rows: add_in_place(rows[1], rows[2]))(ROWS)
     np.testing.assert_array_equal(total, ROWS[1] + ROWS[2])
 
 
+@pytest.mark.default_flags
 def test_operands_and_results_that_a_scan_slices_and_stacks(kernels):
     totals = jax.jit(lambda rows: lax.map(lambda row: add_in_place(2 * row, row), rows))(ROWS)
     np.testing.assert_array_equal(totals, 3 * ROWS)

@@ -102,6 +102,7 @@ def check_forced(name):
                 check(layer, *problem)
 
 
+@pytest.mark.default_flags
 @pytest.mark.parametrize("name", FORCED)
 def test_each_schedule_equals_scan(kernels, name):
     check_forced(name)
@@ -231,6 +232,7 @@ def test_long_sequences_equal_scan(batch, hidden):
 
 
 @pytest.mark.gpu
+@pytest.mark.default_flags
 @pytest.mark.parametrize(
     ("cell", "batch", "dtype"),
     [

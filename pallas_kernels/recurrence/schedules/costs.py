@@ -1,7 +1,9 @@
 """The constants of the planner's model of a step's time, and the part of it inside one block.
 
 They are fitted to Hopper: `benchmarks/planner_timings.py` measures, and `benchmarks/fit_planner.py`
-fits. Other GPUs get the same constants, scaled by their SMs and the speed of their tensor cores.
+fits. Its data have few rows of the block and cluster schedules, or of the step schedule at a large
+batch, so measure more before fitting those. Other GPUs get the same constants, scaled by their SMs
+and the speed of their tensor cores.
 """
 
 from pallas_kernels.recurrence.config import Config
@@ -29,24 +31,24 @@ NANOSECONDS = {
     "cluster: latency": 20,
     "cluster: store": 5,
     "cluster: word": 0.09,
-    "packet forward: latency": 501,
-    "packet forward: word": 0.0747,
-    "packet forward: word on all SMs": 0.0249,
-    "packet backward: latency": 590,
-    "packet backward: word": 0.0964,
-    "packet backward: word on all SMs": 0.0834,
+    "packet forward: latency": 508,
+    "packet forward: word": 0.0722,
+    "packet forward: word on all SMs": 0.0274,
+    "packet backward: latency": 592,
+    "packet backward: word": 0.095,
+    "packet backward: word on all SMs": 0.0859,
     "counter forward: latency": 1220,
-    "counter forward: word": 0.023,
-    "counter forward: word on all SMs": 0.0219,
+    "counter forward: word": 0.0237,
+    "counter forward: word on all SMs": 0.0216,
     "counter backward: latency": 1200,
-    "counter backward: word": 0.0106,
-    "counter backward: word on all SMs": 0.164,
-    "step: launches in 16 bits": 4500,
-    "step: launches in float32": 10000,
-    "step: backward": 3000,
-    "step: word multiplied": 3e-6,
-    "step: weight read": 4e-4,
-    "step: word of a unit": 1e-3,
+    "counter backward: word": 0.00535,
+    "counter backward: word on all SMs": 0.174,
+    "step: launches in 16 bits": 4750,
+    "step: launches in float32": 5730,
+    "step: backward": 479,
+    "step: word multiplied": 3e-06,
+    "step: weight read": 0.000713,
+    "step: word of a unit": 0.001,
 }
 
 

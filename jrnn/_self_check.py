@@ -1,0 +1,112 @@
+"""Compares each schedule of the recurrence, and the CTC loss, with scan on this machine."""
+
+import functools
+import timeit
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jrnn
+from pallas_kernels import current_target
+from pallas_kernels.recurrence.planner import NoScheduleError, fastest, use_planner
+from pallas_kernels.recurrence.schedules import SCHEDULES
+
+BATCH, STEPS = 32, 128
+# The hidden size and the type that each schedule is checked at.
+LAYERS = {
+    "thread": (2, "float32"),
+    "block": (64, "float16"),
+    "cluster": (256, "bfloat16"),
+    "packet": (256, "float32"),
+    "counter": (256, "bfloat16"),
+    "step": (256, "float32"),
+}
+# For the worst step of the worst row, where both sides round.
+_TOLERANCES = {"float32": 2e-2, "float16": 2e-2, "bfloat16": 1e-1, "ctc": 1e-3}
+
+
+class Outcome(NamedTuple):
+    passed: bool
+    text: str
+
+
+def checks() -> Iterator[tuple[str, Callable[[], Outcome]]]:
+    """Each check's name, and a function that makes it."""
+    lstm = functools.cache(_lstm)  # schedules that share a layer share its scan
+    for kind in SCHEDULES:
+        hidden, dtype = LAYERS[kind.name]
+        dtype = dtype if current_target().multiplies(dtype) else "float16"
+
+        def check(kind: Any = kind, hidden: int = hidden, dtype: str = dtype) -> Outcome:
+            with use_planner(functools.partial(fastest, kinds=(kind,))):
+                on_kernel = functools.partial(_lstm, hidden, dtype, "pallas")
+                return _compare(on_kernel, lambda: lstm(hidden, dtype, "scan"), _TOLERANCES[dtype])
+
+        yield f"{kind.name} schedule, LSTM({hidden}), {dtype}", check
+    yield (
+        "CTC loss",
+        lambda: _compare(lambda: _ctc("pallas"), lambda: _ctc("scan"), _TOLERANCES["ctc"]),
+    )
+
+
+def _lstm(hidden: int, dtype: str, implementation: str) -> Callable[[], Any]:
+    random, cell = np.random.default_rng(0), jrnn.LSTMCell(hidden)
+    shapes = jax.eval_shape(lambda: cell.init(jax.random.key(0), 16))
+    params = jax.tree.map(lambda x: random.uniform(-1, 1, x.shape) / np.sqrt(hidden), shapes)
+    floats = params, random.normal(size=(BATCH, STEPS, 16))
+    floats = jax.tree.map(lambda x: x.astype(jnp.dtype(dtype)), floats)
+
+    def loss(params: Any, xs: jax.Array, lengths: jax.Array) -> tuple[jax.Array, jax.Array]:
+        _, ys = jrnn.run(cell, params, xs, lengths=lengths, implementation=implementation)
+        return jnp.square(ys.astype(jnp.float32)).sum(), ys
+
+    lengths = random.integers(STEPS // 2, STEPS + 1, BATCH, np.int32)
+    return _compile(jax.grad(loss, (0, 1), has_aux=True), *floats, lengths)
+
+
+def _ctc(implementation: str) -> Callable[[], Any]:
+    random = np.random.default_rng(0)
+    logits = random.standard_normal((BATCH, 3 * STEPS, 32), np.float32)
+
+    def loss(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+        losses = jrnn.ctc_loss(logits, labels, implementation=implementation)
+        return losses.sum(), losses[:, None]
+
+    labels = random.integers(1, 32, (BATCH, STEPS), np.int32)
+    return _compile(jax.grad(loss, has_aux=True), logits, labels)
+
+
+def _compile(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
+    return functools.partial(
+        jax.jit(function).lower(*arguments).compile(), *jax.device_put(arguments)
+    )
+
+
+def _compare(on_kernel: Callable[[], Any], on_scan: Callable[[], Any], tolerance: float) -> Outcome:
+    """Each argument compiles a call that returns values and gradients."""
+    try:
+        calls = on_kernel(), on_scan()
+        errors = jax.tree.map(_worst_error, *(call() for call in calls))
+        kernel_time, scan_time = map(_seconds, calls)
+    except NoScheduleError:
+        return Outcome(True, "not used on this GPU")
+    except Exception as failure:  # the other checks belong in the report too
+        return Outcome(False, f"FAILED: {type(failure).__name__}: {failure}")
+    error = np.max(jax.tree.leaves(errors))
+    if not error <= tolerance:
+        return Outcome(False, f"MISMATCH: error {error:.0e}, over {tolerance:.0e}")
+    return Outcome(True, f"ok, error {error:.0e}, {scan_time / kernel_time:.1f} times scan's speed")
+
+
+def _worst_error(actual: jax.Array, expected: jax.Array) -> float:
+    """The largest error of a vector along the last axis, against its size or the usual size."""
+    ours, theirs = (np.asarray(each).astype(np.float64) for each in (actual, expected))
+    errors, sizes = (np.linalg.norm(each, axis=-1) for each in (ours - theirs, theirs))
+    return np.max(errors / np.maximum(sizes, np.sqrt(np.mean(sizes**2))))
+
+
+def _seconds(call: Callable[[], Any]) -> float:
+    return min(timeit.repeat(lambda: jax.block_until_ready(call()), number=1, repeat=5))

@@ -1,0 +1,61 @@
+"""`python -m jrnn` describes the machine, and fails if a kernel disagrees with scan."""
+
+import subprocess
+import sys
+
+import jax
+import pytest
+
+import jrnn
+from jrnn import __main__ as command
+from jrnn import _self_check
+from pallas_kernels.recurrence import schedules
+from pallas_kernels.recurrence.matmul import TensorCoreMatmul
+from tests.docs.samples import ROOT
+
+
+@pytest.fixture
+def main(monkeypatch, capsys):
+    """The command at small sizes. It returns the exit status and the output."""
+    monkeypatch.setattr(sys, "argv", ["jrnn"])
+    monkeypatch.setattr(_self_check, "BATCH", 3)
+    monkeypatch.setattr(_self_check, "STEPS", 4)
+    small = {name: (min(size, 32), dtype) for name, (size, dtype) in _self_check.LAYERS.items()}
+    monkeypatch.setattr(_self_check, "LAYERS", small)
+    return lambda: (command.main(), capsys.readouterr().out)
+
+
+def test_without_a_gpu_it_says_why_scan_runs(main, monkeypatch):
+    monkeypatch.setenv("JRNN_IMPLEMENTATION", "scan")
+    with jax.default_device("cpu"):
+        status, output = main()
+    assert status == 0
+    for part in (f"jax {jax.__version__}", "default device is a CPU", "makes scan the default"):
+        assert part in output
+
+
+@pytest.mark.slow
+def test_it_checks_each_schedule_that_the_gpu_has(main, kernels):
+    with jrnn.assume_gpu("T4"):
+        status, output = main()
+    assert (status, output.count("times scan's speed")) == (0, 6), output
+    assert output.count("not used on this GPU") == 1
+
+
+@pytest.mark.slow
+def test_a_wrong_kernel_fails_it(main, kernels, monkeypatch):
+    receive = TensorCoreMatmul.receive
+    monkeypatch.setattr(TensorCoreMatmul, "receive", lambda *given: receive(*given)[::-1])
+    monkeypatch.setattr(_self_check, "SCHEDULES", [schedules.BlockSchedule])
+    status, output = main()
+    assert (status, output.count("MISMATCH"), output.count("times scan's speed")) == (1, 1, 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.default_flags
+def test_as_a_user_runs_it():
+    result = subprocess.run(
+        [sys.executable, "-m", "jrnn"], cwd=ROOT, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "All agree with scan" in result.stdout
