@@ -27,25 +27,15 @@ from jax.typing import DTypeLike
 
 from jrnn.cells._gated import MATMUL_PARAMS, GatedCell, Gates, Weights, hidden_of
 from jrnn.cells._layer import State
-from jrnn.cells._precision import is_float, matmul
-from jrnn.recurrence._steps import entering, gated_step
-from jrnn.recurrence._timeline import Timeline
+from jrnn.cells._precision import matmul
+from jrnn.recurrence._loops import Operands, entering, gated_loop
+from jrnn.recurrence._timeline import recomputed
 from jrnn.recurrence._traced_gates import TracedGates, unit_params_of
 
 MAX_MEMORY_GROWTH = 1.2
 
 Blocks = list[jax.Array]  # an array [..., G·H], in one piece or in one for each gate
 Apart = dict[int, jax.Array]  # by the gate's index
-
-
-class Operands(NamedTuple):
-    """What a loop runs on. `xs` is `[T, B, D]`, and `keep` is recurrent dropout's mask."""
-
-    params: Weights
-    xs: jax.Array
-    state: State
-    keep: jax.Array | None
-    timeline: Timeline
 
 
 class _Kept(NamedTuple):
@@ -65,38 +55,34 @@ class HoistedLoop:
     dtype: DTypeLike
     by_gate: bool
 
-    @classmethod
-    def of(
-        cls, cell: GatedCell, params: Weights, state: State, dtype: DTypeLike, *, by_gate: bool
-    ) -> "HoistedLoop | None":
-        """The loop, or None if its rule doesn't cover the cell or would take too much memory."""
-        if cell._mixing_option() or not all(map(is_float, jax.tree.leaves((params, state)))):
-            return None
-        gates = TracedGates.of(cell, params, state)
-        if gates.closes_over_tracers:
-            return None
-        # In arrays [T, B, H]: all that goes into the first loop or comes out, against what JAX
-        # would keep of the gates, and h. By gate, the value alone already has x·W for every step.
-        inputs_and_totals = 2 * (cell.num_gates + gates.summed.count(False))
-        needed = inputs_and_totals + len(jax.tree.leaves(state)) + 1
-        if not by_gate and needed > MAX_MEMORY_GROWTH * (gates.residuals(params, state) + 1):
-            return None
-        return cls(cell, gates, dtype, by_gate)
-
     def __call__(self, operands: Operands) -> tuple[State, jax.Array]:
         """The last state, and the outputs `[T, B, H]`."""
+        if not self._takes_rule():
+            return self._value(operands)
         # JAX may trace the rule after the caller has left the context that set the precision.
         with_precision = jax.default_matmul_precision(jax.default_matmul_precision.value)
         loop = jax.custom_jvp(self._value)
         loop.defjvp(with_precision(self._value_and_tangent), symbolic_zeros=True)
+        # jax.grad of a checkified custom_jvp fails unless each kind of check that it holds has come
+        # up before it. A division has both kinds of float check, and XLA drops this one.
+        jax.lax.div(1.0, 1.0)
         return loop(operands)
+
+    def _takes_rule(self) -> bool:
+        """Whether the rule covers the cell, and needs little more memory than JAX's derivative."""
+        if self.gates.residuals is None:
+            return False
+        # In arrays [T, B, H]: all that goes into the first loop or comes out, against what JAX
+        # would keep of the gates, and h. By gate, the value alone already has x·W for every step.
+        inputs_and_totals = 2 * (self.cell.num_gates + self.gates.summed.count(False))
+        needed = inputs_and_totals + len(self.gates.jaxpr.out_avals) + 1
+        return self.by_gate or needed <= MAX_MEMORY_GROWTH * (self.gates.residuals + 1)
 
     def _value(self, operands: Operands) -> tuple[State, jax.Array]:
         if self.by_gate:
             return self._forward(operands)[:2]
         # With no gradient to keep anything for, x·W for all steps would be most of the memory.
-        params, xs, state, keep, timeline = operands
-        return timeline.scan(gated_step(self.cell, params, keep, self.dtype), state, xs)[:2]
+        return gated_loop(self.cell, self.dtype, operands)
 
     def _value_and_tangent(self, primals: tuple[Operands], tangents: tuple[Operands]) -> Any:
         state, ys, kept = self._forward(*primals)
@@ -104,12 +90,12 @@ class HoistedLoop:
 
     def _forward(self, operands: Operands) -> tuple[State, jax.Array, _Kept]:
         params, xs, state, keep, timeline = operands
-        blocks = self._blocks(params)
+        blocks, advance = self._blocks(params), recomputed(self._advance)
 
         def step(state: State, inputs: tuple[Blocks, Apart]) -> tuple[State, jax.Array, Any]:
             added, apart = inputs
             totals = self._totals(added, entering(state, keep), blocks)
-            new_state = self._advance(unit_params_of(params), state, totals, apart)
+            new_state = advance(unit_params_of(params), state, totals, apart)
             # XLA fills loop buffers of one shape together. Unless these are flat, it allocates
             # that of their gradient at the same time, a whole pass too early.
             flat_totals = [total.ravel() for total in totals]
@@ -129,8 +115,7 @@ class HoistedLoop:
             (unit_params_of(d.params), d.state),
         )
 
-        # Without the checkpoint, JAX would keep every value inside the gates, for every step.
-        @functools.partial(jax.checkpoint, prevent_cse=False)
+        @recomputed
         def step(d_state: State, inputs: Any) -> tuple[State, jax.Array, None]:
             kept, (d_added, d_apart) = inputs
             d_totals = self._totals(d_added, entering(d_state, keep), blocks)
@@ -150,7 +135,7 @@ class HoistedLoop:
         def d_from_input(block: Weights, d_block: Weights, total: jax.Array) -> jax.Array:
             terms = [] if _is_zero(d.xs) else [matmul(d.xs, block["input_kernel"], self.dtype)]
             if "input_kernel" in moved:
-                terms.append(_wide_product(operands.xs, d_block["input_kernel"]))
+                terms.append(self._wide_product(operands.xs, d_block["input_kernel"]))
             if "bias" in moved:
                 terms.append(jnp.broadcast_to(d_block["bias"], total.shape))
             return functools.reduce(operator.add, terms) if terms else jnp.zeros_like(total)
@@ -159,10 +144,21 @@ class HoistedLoop:
         if "recurrent_kernel" in moved:
             hs = entering(kept.states, operands.keep).astype(self.dtype)
             d_added = [
-                part + _wide_product(hs, d_block["recurrent_kernel"])
+                part + self._wide_product(hs, d_block["recurrent_kernel"])
                 for part, d_block in zip(d_added, d_blocks, strict=True)
             ]
         return d_added, d_apart
+
+    def _wide_product(self, x: jax.Array, d_kernel: jax.Array) -> jax.Array:
+        """`x [T, B, K]` times a kernel's tangent, which is never rounded to the type of `x`."""
+        x = x.astype(d_kernel.dtype)
+        if not self.by_gate:
+            return x @ d_kernel
+        # XLA's CPU code for the gradient is twice as fast if x is a matrix. The batch comes first
+        # in the merged axis, so that it can stay split over devices.
+        steps, batch, width = x.shape
+        product = x.swapaxes(0, 1).reshape(batch * steps, width) @ d_kernel
+        return product.reshape(batch, steps, d_kernel.shape[1]).swapaxes(0, 1)
 
     def _totals(self, added: Blocks, h: jax.Array, blocks: list[Weights]) -> Blocks:
         return [
@@ -195,17 +191,6 @@ class HoistedLoop:
         names = [name for name in MATMUL_PARAMS if name in params]
         pieces = {name: jnp.split(params[name], count, axis=-1) for name in names}
         return [{name: pieces[name][index] for name in names} for index in range(count)]
-
-
-def _wide_product(x: jax.Array, d_kernel: jax.Array) -> jax.Array:
-    """`x [T, B, K]` times a kernel's tangent, which is never rounded to the type of `x`.
-
-    XLA's CPU code is twice as fast on the transpose of a product of two matrices. The batch comes
-    first in the merged axis, so that it can stay split over devices.
-    """
-    steps, batch, width = x.shape
-    rows = x.swapaxes(0, 1).reshape(batch * steps, width).astype(d_kernel.dtype)
-    return (rows @ d_kernel).reshape(batch, steps, d_kernel.shape[1]).swapaxes(0, 1)
 
 
 def _is_zero(tangent: Any) -> bool:

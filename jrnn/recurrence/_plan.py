@@ -1,22 +1,20 @@
-"""Chooses how the scan engine arranges a gated cell's loop on this machine."""
+"""Chooses how the scan engine arranges a cell's loop on this machine."""
 
 import dataclasses
+from typing import TypeGuard
 
 import jax
 
 from jrnn import _checks
+from jrnn.cells._cell import Cell, overrides_step
+from jrnn.cells._gated import GatedCell
 
 # XLA replays an unrolled body on a GPU as one CUDA graph. On a CPU, unrolling only loses.
 GPU_UNROLL = 8
 # In a shorter loop, the time that unrolling saves doesn't repay the time that it takes to compile.
 MIN_STEPS_TO_UNROLL = 32
-MIN_STEPS_TO_HOIST = 2
-# A narrower cell's weights stay in a CPU's cache, and its whole step is one small loop.
+# On a CPU, a narrower cell is faster in the plain loop.
 MIN_WIDE_UNITS = 64
-
-
-def _platform() -> str:
-    return jax.default_backend()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,9 +22,10 @@ class Plan:
     """How a loop is arranged. Every plan computes the same function.
 
     Attributes:
-        unroll: The number of steps in the loop's body.
-        hoist: Whether derivatives multiply by the weights outside the loop. See `_hoisted`.
-        by_gate: Whether each gate has matmuls of its own.
+        unroll: The number of steps in the loop's body. Time is padded to a multiple of it.
+        hoist: Whether the weights' gradients are taken outside the loop. See `_hoisted`.
+        by_gate: Whether each gate of a hoisted loop has matmuls of its own. That is faster on a
+            CPU, where a GPU wants few launches.
     """
 
     unroll: int = 1
@@ -34,12 +33,30 @@ class Plan:
     by_gate: bool = False
 
 
-def plan_for(steps: int, units: int) -> Plan:
-    """The plan for a gated cell. `steps` may be symbolic."""
-    symbolic = _checks.is_symbolic((steps,))
-    hoist = symbolic or steps >= MIN_STEPS_TO_HOIST
+def plan_for(cell: Cell, steps: int) -> Plan:
+    """The plan for a sequence of `steps` steps, a number that may be symbolic."""
+    if steps == 1 or not is_gated(cell):
+        return Plan()
+    hoist = not cell._mixing_option()
     if _platform() == "cpu":
-        wide = units >= MIN_WIDE_UNITS
-        return Plan(hoist=hoist and wide, by_gate=wide)
-    unrolled = _platform() == "gpu" and not symbolic and steps >= MIN_STEPS_TO_UNROLL
-    return Plan(unroll=GPU_UNROLL if unrolled else 1, hoist=hoist)
+        hoist &= cell.hidden_size >= MIN_WIDE_UNITS
+        return Plan(hoist=hoist, by_gate=hoist)
+    return Plan(hoist=hoist, unroll=_gpu_unroll(cell, steps) if _platform() == "gpu" else 1)
+
+
+def is_gated(cell: Cell) -> TypeGuard[GatedCell]:
+    """Whether the cell's step is that of `GatedCell`."""
+    return isinstance(cell, GatedCell) and not overrides_step(cell, GatedCell)
+
+
+def _gpu_unroll(cell: GatedCell, steps: int) -> int:
+    """The largest factor whose body and padding are small beside what the gradient keeps."""
+    if _checks.is_symbolic((steps,)) or steps < MIN_STEPS_TO_UNROLL:
+        return 1
+    longest_body = steps * min(cell.num_gates, 4) // 32  # a cell with few gates keeps little
+    factors = range(1, min(GPU_UNROLL, longest_body) + 1)
+    return max((factor for factor in factors if -steps % factor <= steps // 16), default=1)
+
+
+def _platform() -> str:
+    return jax.default_backend()

@@ -1,25 +1,28 @@
-"""The engine that runs any cell anywhere, on `lax.scan`."""
+"""The engine that runs any cell anywhere, on `lax.scan`.
 
+It picks an arrangement for the machine (`_plan`), fills in the padding (`_padding`), and runs a
+plain loop (`_loops`) or one with a faster derivative (`_hoisted`).
+"""
+
+import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jrnn.cells._cell import Cell, overrides_step
-from jrnn.cells._gated import GatedCell, Weights
+from jrnn.cells._cell import Cell
 from jrnn.cells._layer import Params, State, fresh_state
 from jrnn.cells._precision import cast_floats, state_type
 from jrnn.recurrence._devices import on_each_device
-from jrnn.recurrence._hoisted import HoistedLoop, Operands
-from jrnn.recurrence._plan import plan_for
-from jrnn.recurrence._steps import gated_step, own_step
+from jrnn.recurrence._hoisted import HoistedLoop
+from jrnn.recurrence._loops import Operands, gated_loop, own_loop
+from jrnn.recurrence._padding import find_stand_in, is_always_finite, without_gradient_unless
+from jrnn.recurrence._plan import Plan, is_gated, plan_for
 from jrnn.recurrence._sweep import Sweep, where_rows
 from jrnn.recurrence._timeline import Timeline
-
-Loop = Callable[[jax.Array, State, Timeline], tuple[State, jax.Array]]
+from jrnn.recurrence._traced_gates import TracedGates
 
 
 def run_cell(
@@ -43,57 +46,48 @@ def _run_rows(
     cell: Cell, reverse: bool, dtype: DTypeLike, params: Params, rows: Any
 ) -> tuple[State, jax.Array]:
     xs, mask, sweep = rows
-    xs = xs.astype(dtype) if mask is None else where_rows(mask, xs.astype(dtype), 1)
+    steps = xs.shape[1]
+    plan = plan_for(cell, steps)
+    if plan.unroll > 1 and steps % plan.unroll:
+        # lax.scan can take the steps left over, but then copies all that the gradient keeps.
+        xs, mask, sweep = _lengthened(xs, mask, sweep, -steps % plan.unroll)
+
     fresh = None if sweep.resets is None else fresh_state(cell, xs.shape[:1], state_type(dtype))
-    xs, mask, resets = jax.tree.map(_swap_batch_and_time, (xs, mask, sweep.resets))
-    timeline = Timeline(mask, resets, fresh, reverse)
-    if isinstance(cell, GatedCell) and not overrides_step(cell, GatedCell):
-        state, ys = _run_gated(cell, params, xs, sweep, timeline, dtype)
-    else:
-        state, ys, _ = timeline.scan(own_step(cell, params, dtype), sweep.state, xs)
-    return state, _swap_batch_and_time(ys)
+    keep, stand_in = sweep.keep, None
+    if mask is not None and is_always_finite(cell):
+        xs = where_rows(mask, xs, 0)
+    elif mask is not None:
+        (x, stand_in, keep), any_real = find_stand_in(xs, mask, sweep, fresh, reverse=reverse)
+        xs = where_rows(mask, xs, x[:, None])
+        params = without_gradient_unless(any_real, params)
+
+    xs, mask, resets = jax.tree.map(_swap_batch_and_time, (xs.astype(dtype), mask, sweep.resets))
+    timeline = Timeline(mask, resets, fresh, stand_in, reverse, plan.unroll)
+    state, ys = _loop(cell, dtype, plan, Operands(params, xs, sweep.state, keep, timeline))
+    return state, _swap_batch_and_time(ys[:steps])
 
 
-def _run_gated(
-    cell: GatedCell,
-    params: Weights,
-    xs: jax.Array,
-    sweep: Sweep,
-    timeline: Timeline,
-    dtype: DTypeLike,
-) -> tuple[State, jax.Array]:
-    plan = plan_for(xs.shape[0], cell.hidden_size)
-    hoisted = None
-    if plan.hoist:
-        hoisted = HoistedLoop.of(cell, params, sweep.state, dtype, by_gate=plan.by_gate)
-
-    def loop(xs: jax.Array, state: State, timeline: Timeline) -> tuple[State, jax.Array]:
-        if hoisted:
-            return hoisted(Operands(params, xs, state, sweep.keep, timeline))
-        return timeline.scan(gated_step(cell, params, sweep.keep, dtype), state, xs)[:2]
-
-    return _unrolled(loop, xs, sweep.state, timeline, plan.unroll)
+def _loop(cell: Cell, dtype: DTypeLike, plan: Plan, operands: Operands) -> tuple[State, jax.Array]:
+    if not is_gated(cell):
+        return own_loop(cell, dtype, operands)
+    if not plan.hoist:
+        return gated_loop(cell, dtype, operands)
+    gates = TracedGates.of(cell, operands.params, operands.state)
+    return HoistedLoop(cell, gates, dtype, plan.by_gate)(operands)
 
 
-def _unrolled(
-    loop: Loop, xs: jax.Array, state: State, timeline: Timeline, unroll: int
-) -> tuple[State, jax.Array]:
-    """Runs the steps that fill an unrolled body in one loop, and those left over in another.
+def _lengthened(
+    xs: jax.Array, mask: jax.Array | None, sweep: Sweep, extra: int
+) -> tuple[jax.Array, jax.Array, Sweep]:
+    """Adds `extra` masked steps at the end."""
 
-    `lax.scan` can take the leftovers itself, but then copies all that the backward pass keeps.
-    """
-    if unroll == 1:
-        return loop(xs, state, timeline)
-    whole = xs.shape[0] // unroll * unroll
-    parts = [(slice(whole), unroll)]
-    if whole < xs.shape[0]:
-        parts.append((slice(whole, None), 1))
-    order = -1 if timeline.reverse else 1
-    outputs = []
-    for steps, factor in parts[::order]:
-        state, ys = loop(xs[steps], state, timeline.part(steps, unroll=factor))
-        outputs.append(ys)
-    return state, jnp.concatenate(outputs[::order])
+    def lengthen(array: jax.Array) -> jax.Array:
+        zeros = jnp.zeros_like(array, shape=(array.shape[0], extra, *array.shape[2:]))
+        return jnp.concatenate([array, zeros], axis=1)
+
+    mask = jnp.ones_like(xs, bool, shape=xs.shape[:2]) if mask is None else mask
+    xs, mask, resets = jax.tree.map(lengthen, (xs, mask, sweep.resets))
+    return xs, mask, dataclasses.replace(sweep, resets=resets)
 
 
 def _swap_batch_and_time(array: jax.Array) -> jax.Array:

@@ -14,6 +14,9 @@ from jrnn.recurrence._sweep import where_rows
 # From a state and one step's inputs to the new state, the output, and anything else to be kept.
 Step = Callable[[State, Any], tuple[State, jax.Array, Any]]
 
+# Marks a part of a step that the backward pass computes again, so that only its arguments are kept.
+recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Timeline:
         real: `[T, B]`, False at the steps whose results are dropped.
         resets: `[T, B]`, True where the state becomes `fresh` just before the step.
         fresh: The cell's initial state, if there are resets.
+        stand_in: The state that a dropped step starts from, if not from the row's own.
         reverse: Whether the steps run last to first.
         unroll: The number of steps in the loop's body.
     """
@@ -31,8 +35,9 @@ class Timeline:
     real: jax.Array | None
     resets: jax.Array | None
     fresh: State | None
+    stand_in: State | None
     reverse: bool = dataclasses.field(metadata={"static": True})
-    unroll: int = dataclasses.field(default=1, metadata={"static": True})
+    unroll: int = dataclasses.field(metadata={"static": True})
 
     def scan(self, step: Step, state: State, inputs: Any) -> tuple[State, jax.Array, Any]:
         """The last state, the outputs `[T, B, H]`, and what each step kept."""
@@ -44,7 +49,8 @@ class Timeline:
             if real is None:
                 state, y, kept = step(state, x)
                 return state, (y, kept)
-            new_state, y, kept = step(state, x)
+            start = state if self.stand_in is None else _select(real, state, self.stand_in)
+            new_state, y, kept = step(start, x)
             state, y = _select(real, (new_state, y), (state, jnp.zeros_like(y)))
             return state, (y, kept)
 
@@ -56,15 +62,11 @@ class Timeline:
 
     def for_tangents(self) -> "Timeline":
         """The timeline of the state's tangent, in which every constant state is zero."""
-        return dataclasses.replace(self, fresh=jax.tree.map(jnp.zeros_like, self.fresh))
-
-    def part(self, steps: slice, *, unroll: int) -> "Timeline":
-        """The timeline of some of the steps."""
-        real, resets = jax.tree.map(lambda flags: flags[steps], (self.real, self.resets))
-        return dataclasses.replace(self, real=real, resets=resets, unroll=unroll)
+        fresh, stand_in = jax.tree.map(jnp.zeros_like, (self.fresh, self.stand_in))
+        return dataclasses.replace(self, fresh=fresh, stand_in=stand_in)
 
 
-@functools.partial(jax.checkpoint, prevent_cse=False)
+@recomputed
 def _select(condition: jax.Array, chosen: Any, other: Any) -> Any:
     """`where_rows`, for whose gradient one flag a row is stored, and not one a unit."""
     return where_rows(condition, chosen, other)

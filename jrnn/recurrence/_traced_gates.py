@@ -1,4 +1,4 @@
-"""A cell's `gates`, traced once, and which of its gates need only the sum of their two inputs."""
+"""A cell's `gates`, traced once, and what the hoisted loop has to know about them."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,7 +10,8 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jrnn.cells._gated import MATMUL_PARAMS, GatedCell, Gates, Weights, hidden_of
 from jrnn.cells._layer import State
-from jrnn.recurrence._steps import checked_new_state
+from jrnn.cells._precision import is_float
+from jrnn.recurrence._loops import checked_new_state
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -20,10 +21,13 @@ class TracedGates:
     Attributes:
         jaxpr: Takes the leaves of `(from_input, from_hidden, unit_params, state)`.
         summed: For each gate, whether its two inputs are used only in `from_input + from_hidden`.
+        residuals: How many arrays like one gate's input JAX keeps of each step to differentiate
+            it. None if the gates can't be differentiated inside a custom rule.
     """
 
     jaxpr: ClosedJaxpr
     summed: tuple[bool, ...]
+    residuals: float | None
 
     @classmethod
     def of(cls, cell: GatedCell, params: Weights, state: State) -> "TracedGates":
@@ -34,40 +38,30 @@ class TracedGates:
             new_state = cell.gates(params, state, from_input, from_hidden)
             return checked_new_state(cell, state, new_state)
 
-        count = cell.num_gates
-        inputs = (jnp.zeros_like(hidden_of(state)),) * count
-        traced = jax.make_jaxpr(gates)(inputs, inputs, unit_params_of(params), state)
+        h, count = hidden_of(state), cell.num_gates
+        inputs = (jnp.zeros_like(h, shape=(h.shape[0], cell.hidden_size)),) * count
+        arguments = (inputs, inputs, unit_params_of(params), state)
+        traced = jax.make_jaxpr(gates)(*arguments)
         variables = traced.jaxpr.invars
         pairs = zip(variables[:count], variables[count : 2 * count], strict=True)
-        return cls(traced, tuple(_only_added(traced, pair) for pair in pairs))
-
-    @property
-    def closes_over_tracers(self) -> bool:
-        """Whether `gates` reads a traced value that isn't among its arguments."""
-        return any(isinstance(value, jax.core.Tracer) for value in self.jaxpr.consts)
-
-    def residuals(self, params: Weights, state: State) -> float:
-        """What JAX keeps of each step to differentiate the gates, in multiples of the size of h."""
-
-        def linearized(states: State) -> Any:
-            inputs = (hidden_of(states),) * len(self.summed)
-            over_time = jax.vmap(self, (0, 0, None, 0))
-            return jax.linearize(over_time, inputs, inputs, unit_params_of(params), states)[1]
-
-        h, states = hidden_of(state), jax.tree.map(lambda leaf: leaf[None], state)
-        kept = jax.tree.leaves(jax.eval_shape(linearized, states))
-        return sum(leaf.dtype.itemsize for leaf in kept if leaf.ndim > h.ndim) / h.dtype.itemsize
+        summed = tuple(_only_added(traced, pair) for pair in pairs)
+        residuals = _count_residuals(traced, arguments) if _is_plain(traced, arguments) else None
+        return cls(traced, summed, residuals)
 
     def __call__(
         self, from_input: Gates, from_hidden: Gates, unit_params: Weights, state: State
     ) -> State:
-        leaves = jax.tree.leaves((from_input, from_hidden, unit_params, state))
-        return jax.tree.unflatten(jax.tree.structure(state), jaxpr_as_fun(self.jaxpr)(*leaves))
+        return _evaluate(self.jaxpr, from_input, from_hidden, unit_params, state)
 
 
 def unit_params_of(params: Weights) -> Weights:
     """The parameters that no matmul takes."""
     return {name: value for name, value in params.items() if name not in MATMUL_PARAMS}
+
+
+def _evaluate(traced: ClosedJaxpr, *arguments: Any) -> State:
+    leaves = jaxpr_as_fun(traced)(*jax.tree.leaves(arguments))
+    return jax.tree.unflatten(jax.tree.structure(arguments[-1]), leaves)
 
 
 def _only_added(traced: ClosedJaxpr, pair: Sequence[Any]) -> bool:
@@ -80,3 +74,37 @@ def _only_added(traced: ClosedJaxpr, pair: Sequence[Any]) -> bool:
     return not count_in(traced.jaxpr.outvars) and all(
         use.primitive is jax.lax.add_p and count_in(use.invars) == 2 for use in uses
     )
+
+
+def _is_plain(traced: ClosedJaxpr, arguments: Any) -> bool:
+    """Whether the gates are a pure function of floats alone, and the state holds h itself."""
+    state = arguments[-1]
+    return (
+        not traced.effects
+        and not any(isinstance(value, jax.core.Tracer) for value in traced.consts)
+        and all(map(is_float, jax.tree.leaves(arguments)))
+        and any(leaf is hidden_of(state) for leaf in jax.tree.leaves(state))
+    )
+
+
+def _count_residuals(traced: ClosedJaxpr, arguments: Any) -> float | None:
+    def linearize_a_step(inputs: Gates, _: Gates, unit_params: Weights, state: State) -> Any:
+        def over_time(*arguments: Any) -> State:
+            return jax.vmap(lambda *step: _evaluate(traced, *step), (0, 0, None, 0))(*arguments)
+
+        inputs, state = _with_new_axis((inputs, state))
+        primals = (inputs, inputs, unit_params, state)
+        _, linear = jax.linearize(over_time, *primals)
+        jax.vmap(linear)(*_with_new_axis(primals))  # as vmap does to a rule; custom_vjp refuses
+        return linear
+
+    try:
+        kept = jax.tree.leaves(jax.eval_shape(linearize_a_step, *arguments))
+    except Exception:  # JAX's own derivative may yet work, or may never be asked for
+        return None
+    gate = arguments[0][0]
+    return sum(leaf.dtype.itemsize for leaf in kept if leaf.ndim > gate.ndim) / gate.dtype.itemsize
+
+
+def _with_new_axis(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[None], tree)

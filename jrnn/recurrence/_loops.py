@@ -1,20 +1,31 @@
-"""A cell's step as the scan engine takes it, with what the cell returns checked."""
+"""The plain loops, which take a whole step at a time and check what the cell returns."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.typing import DTypeLike
 
 from jrnn import _checks
 from jrnn.cells._cell import Cell
-from jrnn.cells._gated import GatedCell, Weights, hidden_of
+from jrnn.cells._gated import GatedCell, hidden_of
 from jrnn.cells._layer import Params, State, takes_dtype
 from jrnn.recurrence._devices import varying_alike
-from jrnn.recurrence._timeline import Step
+from jrnn.recurrence._timeline import Timeline
 
 
-def own_step(cell: Cell, params: Params, dtype: DTypeLike) -> Step:
-    """The step of any cell."""
+class Operands(NamedTuple):
+    """What a loop runs on. `xs` is `[T, B, D]`, and `keep` is recurrent dropout's mask."""
+
+    params: Params
+    xs: jax.Array
+    state: State
+    keep: jax.Array | None
+    timeline: Timeline
+
+
+def own_loop(cell: Cell, dtype: DTypeLike, operands: Operands) -> tuple[State, jax.Array]:
+    """The last state and the outputs `[T, B, H]`, from any cell's `step`."""
+    params, xs, state, _, timeline = operands
 
     def step(state: State, x: jax.Array) -> tuple[State, jax.Array, None]:
         result = cell.step(params, state, x, **({"dtype": dtype} if takes_dtype(cell.step) else {}))
@@ -22,19 +33,22 @@ def own_step(cell: Cell, params: Params, dtype: DTypeLike) -> Step:
         state, y = _like((state, output), result, f"{type(cell).__name__}.step()")
         return state, y, None
 
-    return step
+    return timeline.scan(step, state, xs)[:2]
 
 
-def gated_step(cell: GatedCell, params: Weights, keep: jax.Array | None, dtype: DTypeLike) -> Step:
-    """The step of a gated cell, with recurrent dropout's mask `keep`."""
+def gated_loop(cell: GatedCell, dtype: DTypeLike, operands: Operands) -> tuple[State, jax.Array]:
+    """The same from the two halves of a gated cell's step, between which dropout can act."""
+    params, xs, state, keep, timeline = operands
 
     def step(state: State, x: jax.Array) -> tuple[State, jax.Array, None]:
+        if timeline.unroll > 1:  # or XLA would merge the body's steps, and hold the values of all
+            x, state = jax.lax.optimization_barrier((x, state))
         from_input = cell._from_input(params, x, dtype)
         new_state = cell._advance(params, state, from_input, entering(state, keep), dtype)
         new_state = checked_new_state(cell, state, new_state)
         return new_state, hidden_of(new_state).astype(dtype), None
 
-    return step
+    return timeline.scan(step, state, xs)[:2]
 
 
 def entering(state: State, keep: jax.Array | None) -> jax.Array:
