@@ -9,6 +9,7 @@ nav:
       - Masks, resets and streaming: masks.md
       - Flax: flax.md
       - CTC: ctc.md
+      - Decoding: decoding.md
       - Writing a cell: writing-a-cell.md
       - Moving from other libraries: migrating.md
       - Transforms and many devices: devices.md

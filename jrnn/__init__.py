@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from jrnn import scorers as scorers
 from jrnn._dispatch import explain
 from jrnn._errors import FallbackWarning, ShapeError, UnsupportedError
 from jrnn._platform import assume_gpu
@@ -11,22 +12,24 @@ from jrnn.ctc import (
     CTCAlignment,
     CTCDecoding,
     ctc_align,
-    ctc_beam_search,
-    ctc_greedy_decode,
+    ctc_label_scores,
     ctc_loss,
     edit_distance,
 )
+from jrnn.decoding import CTCDecoder, Hypotheses, ctc_beam_search, ctc_greedy_decode
 from jrnn.recurrence import Bidirectional, Stack, run
 
 __all__ = [
     "Bidirectional",
     "CTCAlignment",
+    "CTCDecoder",
     "CTCDecoding",
     "Cell",
     "ElmanCell",
     "FallbackWarning",
     "GRUCell",
     "GatedCell",
+    "Hypotheses",
     "LMUCell",
     "LMUState",
     "LSTMCell",
@@ -38,6 +41,7 @@ __all__ = [
     "ctc_align",
     "ctc_beam_search",
     "ctc_greedy_decode",
+    "ctc_label_scores",
     "ctc_loss",
     "edit_distance",
     "explain",

@@ -13,14 +13,16 @@ from tests.docs.samples import ROOT, SOURCES
 # Each part may import only from the rows above its own, and from itself.
 ORDER = [
     ["pallas_kernels"],
-    ["jrnn._errors"],
+    ["jrnn._errors", "jrnn._hashing"],
     ["jrnn._checks", "jrnn._platform"],
     ["jrnn._dispatch", "jrnn.cells"],
     ["jrnn._transforms"],
-    ["jrnn.recurrence", "jrnn.ctc"],
+    ["jrnn.recurrence", "jrnn.ctc", "jrnn.scorers"],
+    ["jrnn.decoding"],
     ["jrnn._modules", "jrnn.interop"],
     ["jrnn"],
-    ["jrnn.nnx", "jrnn.linen", "jrnn.__main__", "jrnn._self_check"],
+    ["jrnn.nnx", "jrnn.linen", "jrnn._self_check"],
+    ["jrnn.__main__"],
 ]
 ROW = {part: row for row, parts in enumerate(ORDER) for part in parts}
 FRAMEWORKS = {
@@ -30,7 +32,7 @@ FRAMEWORKS = {
     "onnx": {"jrnn.interop"},
     "torch": {"jrnn.interop"},
 }
-PUBLIC_MODULES = ["jrnn", "jrnn.interop", "jrnn.linen", "jrnn.nnx"]
+PUBLIC_MODULES = ["jrnn", "jrnn.interop", "jrnn.linen", "jrnn.nnx", "jrnn.scorers"]
 
 
 def part_of(name):

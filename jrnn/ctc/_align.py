@@ -3,15 +3,17 @@
 import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jrnn.ctc._arguments import Integers, check_frames, check_labels, check_logits
+from jrnn import _checks
+from jrnn.ctc._arguments import Integers, check_frames, check_labels, check_logits, check_wildcard
 from jrnn.ctc._frames import log_probabilities, real_steps
-from jrnn.ctc._lattice import Lattice, build_lattice
-from jrnn.ctc._search import search_rows
-from jrnn.ctc._split_log import SplitLog
+from jrnn.ctc._lattice import build_lattice
+from jrnn.ctc._rows import map_rows
+from jrnn.ctc._viterbi import best_path
 
 
 class CTCAlignment(NamedTuple):
@@ -43,6 +45,8 @@ def ctc_align(
     logit_lengths: Integers | None = None,
     label_lengths: Integers | None = None,
     blank_id: int = 0,
+    wildcard_id: int | None = None,
+    time_major: bool = False,
 ) -> CTCAlignment:
     """Finds the likeliest path that spells the labels, and the frames that each label spans.
 
@@ -52,6 +56,9 @@ def ctc_align(
         logit_lengths: The number of real frames in each row, `[B]`. None means T.
         label_lengths: The number of real labels in each row, `[B]`. None means N.
         blank_id: The blank's class. A negative one counts from the end.
+        wildcard_id: A label that stands for untranscribed sound, V or more. It takes one or more
+            frames, scores 0 at each, and shows in the path as this number.
+        time_major: Whether `logits` is `[T, B, V]`. `labels` and the results stay batch-major.
 
     Returns:
         `.path [B, T]`, `.scores [B]`, and `.starts` and `.ends [B, N]`, the end exclusive. Integers
@@ -65,51 +72,50 @@ def ctc_align(
         >>> alignment.path.tolist(), alignment.starts.tolist(), alignment.ends.tolist()
         ([[0, 1, 1, 0, 2]], [[1, 4]], [[3, 5]])
     """
-    frames = check_frames(check_logits(logits), logit_lengths, blank_id)
-    frames, checked = check_labels(frames, labels, label_lengths)
-    return search_rows(_align_row, frames, *checked)
+    frames = check_frames(check_logits(logits, time_major), logit_lengths, blank_id)
+    wildcard_id = check_wildcard(wildcard_id, frames.logits.shape[-1])
+    frames, checked = check_labels(frames, labels, label_lengths, wildcard_id)
+    rows = frames.logits, frames.lengths, *checked
+    return _align(rows, frames.valid, frames.blank_id, wildcard_id)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _align(
+    rows: tuple[Array, ...], valid: Array | None, blank_id: int, wildcard_id: int | None
+) -> CTCAlignment:
+    align_row = functools.partial(_align_row, blank_id, wildcard_id)
+    return _checks.spoil_rows(map_rows(align_row, *rows, batch_rank=rows[0].ndim - 2), valid)
 
 
 def _align_row(
-    logits: Array, logit_length: Array, labels: Array, label_length: Array, *, blank_id: int
+    blank_id: int,
+    wildcard_id: int | None,
+    logits: Array,
+    logit_length: Array,
+    labels: Array,
+    label_length: Array,
 ) -> CTCAlignment:
-    lattice = build_lattice(log_probabilities(logits, logit_length, blank_id), labels, blank_id)
-    best, columns = _best_path(lax.stop_gradient(lattice), label_length)
-    possible = best != -jnp.inf
+    (frames, classes), real = logits.shape, real_steps(logits.shape[0], logit_length)
+    log_probs = log_probabilities(logits, logit_length, blank_id)
+    if wildcard_id is not None:
+        wildcard = jnp.where(real, 0, -jnp.inf).astype(log_probs.dtype)
+        log_probs = jnp.concatenate([log_probs, wildcard[:, None]], axis=1)
+    lattice = build_lattice(labels, blank_id)
+    possible, columns = best_path(lattice, lax.stop_gradient(log_probs), label_length, blank_id)
+    path = lattice.classes[columns]
     # A sum along the path, so that the score can be differentiated.
-    score = jnp.take_along_axis(lattice.log_probs, columns[:, None], axis=1).sum()
+    score = jnp.take_along_axis(log_probs, path[:, None], axis=1, mode="promise_in_bounds").sum()
+    if wildcard_id is not None:
+        path = jnp.where(path == classes, wildcard_id, path)
 
-    frames = jnp.arange(logits.shape[0], dtype=jnp.int32)
-    unset = jnp.full_like(lattice.classes, logits.shape[0])
-    starts, ends = unset.at[columns].min(frames), jnp.zeros_like(unset).at[columns].max(frames + 1)
+    times, unset = jnp.arange(frames, dtype=jnp.int32), jnp.full_like(lattice.classes, frames)
+    starts, ends = unset.at[columns].min(times), jnp.zeros_like(unset).at[columns].max(times + 1)
     has_span = real_steps(labels.shape[0], label_length) & possible
-    return CTCAlignment(
-        path=jnp.where(
-            real_steps(logits.shape[0], logit_length) & possible, lattice.classes[columns], -1
-        ),
+    alignment = CTCAlignment(
+        path=jnp.where(real & possible, path, -1),
         scores=jnp.where(possible, score, -jnp.inf),
         starts=jnp.where(has_span, starts[1:], -1),
         ends=jnp.where(has_span, ends[1:], -1),
     )
-
-
-def _best_path(lattice: Lattice, label_length: Array) -> tuple[Array, Array]:
-    """The best path's score, and its column of the lattice at each frame: n on label n, else 0."""
-    step = functools.partial(lattice.step, SplitLog.larger)
-    (blank, label), choices = lax.scan(step, lattice.start(), lattice.log_probs)
-    either, ends_on_label = blank.larger(label)
-
-    def step_back(
-        state: tuple[Array, Array], frame_choices: tuple[Array, Array]
-    ) -> tuple[tuple[Array, Array], Array]:
-        spelled, on_label = state
-        label_beat_blank, label_stayed = frame_choices
-        arrived = on_label & ~label_stayed[spelled] & (spelled > 0)
-        before = jnp.where(arrived, spelled - 1, spelled)
-        from_label = label_beat_blank[before] & ~(arrived & lattice.needs_blank[before])
-        was_on_label = from_label | (on_label & ~arrived)
-        return (before, was_on_label), jnp.where(on_label, spelled, 0)
-
-    on_label = ends_on_label[label_length]
-    ending = (jnp.zeros_like(on_label, jnp.int32) + label_length, on_label)
-    return either.value[label_length], lax.scan(step_back, ending, choices, reverse=True)[1]
+    # A frame that holds a NaN is NaN in every class.
+    return _checks.spoil_rows(alignment, ~jnp.isnan(log_probs[:, blank_id]).any())

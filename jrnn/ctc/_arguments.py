@@ -16,6 +16,8 @@ from jrnn.ctc._frames import real_steps
 
 Integers = ArrayLike | Sequence[Any]
 
+_LARGEST_ID = 2**31 - 1
+
 
 class Frames(NamedTuple):
     """Checked logits. `valid` is False in rows with a bad traced value, or None if none can be."""
@@ -39,7 +41,7 @@ class Labels(NamedTuple):
 
 def check_logits(logits: ArrayLike, time_major: bool = False) -> Array:
     """The logits, batch-major."""
-    logits = _checks.floats("logits", logits)
+    time_major, logits = _checks.flag("time_major", time_major), _checks.floats("logits", logits)
     _checks.min_rank("logits", logits, 2, "[T, ..., V]" if time_major else "[..., T, V]")
     if logits.shape[-1] == 0:
         raise ShapeError(
@@ -50,33 +52,54 @@ def check_logits(logits: ArrayLike, time_major: bool = False) -> Array:
 
 def check_frames(logits: Array, logit_lengths: Integers | None, blank_id: int) -> Frames:
     """Adds lengths and the blank to what `check_logits` returned."""
-    classes = logits.shape[-1]
+    blank_id = check_blank(blank_id, logits.shape[-1])
+    lengths, valid = check_lengths("logit_lengths", logit_lengths, logits.shape[:-1], of="logits")
+    return Frames(logits, lengths, blank_id, valid)
+
+
+def check_blank(blank_id: int, classes: int) -> int:
+    """The blank's class, counted from the start."""
     blank_id = _checks.integer("blank_id", blank_id)
     if not -classes <= blank_id < classes:
         raise ValueError(
-            f"blank_id must be between {-classes} and {classes - 1}, since logits has {classes} "
+            f"blank_id must be between {-classes} and {classes - 1}, since there are {classes} "
             f"classes, but is {blank_id}. Count the blank among the classes."
         )
-    lengths, valid = check_lengths("logit_lengths", logit_lengths, logits.shape[:-1], of="logits")
-    return Frames(logits, lengths, blank_id % classes, valid)
+    return blank_id % classes
+
+
+def check_wildcard(wildcard_id: int | None, classes: int) -> int | None:
+    """None, or an int32 that is no class."""
+    if wildcard_id is None:
+        return None
+    if not classes <= _checks.integer("wildcard_id", wildcard_id) <= _LARGEST_ID:
+        raise ValueError(
+            f"wildcard_id must be between {classes} and 2**31 - 1, so that it is none of the "
+            f"{classes} classes, but is {wildcard_id}. Pass wildcard_id={classes}."
+        )
+    return int(wildcard_id)
 
 
 def check_labels(
-    frames: Frames, labels: Integers, label_lengths: Integers | None
+    frames: Frames, labels: Integers, label_lengths: Integers | None, wildcard_id: int | None = None
 ) -> tuple[Frames, Labels]:
-    """Checks labels against their frames. A row with any bad traced value is emptied of both."""
+    """Checks labels against their frames. A row with any bad traced value is emptied of both.
+
+    A label equal to `wildcard_id` is accepted, and becomes class V.
+    """
     ids = check_sequences("labels", labels, frames.batch_shape, like="logits")
     lengths, valid = check_lengths("label_lengths", label_lengths, ids.shape, of="labels")
 
     classes = frames.logits.shape[-1]
     if valid is None and (known_ids := _checks.concrete(ids)) is not None:
         known_lengths = np.asarray(ids.shape[-1] if label_lengths is None else label_lengths)
-        _refuse_bad_labels(known_ids, known_lengths, classes, frames.blank_id)
+        _refuse_bad_labels(known_ids, known_lengths, classes, frames.blank_id, wildcard_id)
     if isinstance(ids, np.ndarray) and ids.itemsize == 8:  # JAX would keep only the low 32 bits
-        ids = np.where(ids < classes, ids.astype(np.int64).clip(-1), -1)
+        ids = np.where(ids <= _LARGEST_ID, ids.astype(np.int64).clip(-1), -1)
 
+    valid = all_valid(frames.valid, valid)
     checked, logit_lengths, valid = _empty_bad_rows(
-        ids, lengths, frames.lengths, all_valid(frames.valid, valid), classes, frames.blank_id
+        ids, lengths, frames.lengths, valid, classes, frames.blank_id, wildcard_id
     )
     return frames._replace(lengths=logit_lengths, valid=valid), checked
 
@@ -114,8 +137,12 @@ def all_valid(first: Array | None, second: Array | None) -> Array | None:
     return first & second
 
 
-def _refuse_bad_labels(ids: np.ndarray, lengths: np.ndarray, classes: int, blank_id: int) -> None:
+def _refuse_bad_labels(
+    ids: np.ndarray, lengths: np.ndarray, classes: int, blank_id: int, wildcard_id: int | None
+) -> None:
     real = np.arange(ids.shape[-1]) < lengths[..., None]
+    if wildcard_id is not None:
+        real = real & (ids != wildcard_id)
     bad = np.argwhere(real & ((ids < 0) | (ids >= classes) | (ids == blank_id)))
     if len(bad):
         found = ids[tuple(bad[0])]
@@ -125,7 +152,7 @@ def _refuse_bad_labels(ids: np.ndarray, lengths: np.ndarray, classes: int, blank
         )
 
 
-@functools.partial(jax.jit, static_argnames=("classes", "blank_id"), inline=True)
+@functools.partial(jax.jit, static_argnames=("classes", "blank_id", "wildcard_id"), inline=True)
 def _empty_bad_rows(
     ids: Array,
     lengths: Array,
@@ -133,9 +160,13 @@ def _empty_bad_rows(
     valid: Array | None,
     classes: int,
     blank_id: int,
+    wildcard_id: int | None,
 ) -> tuple[Labels, Array, Array]:
-    usable = _checks.within(ids, classes - 1) & (ids.astype(jnp.int32) != blank_id)
+    ids = jnp.where(_checks.within(ids, _LARGEST_ID), ids.astype(jnp.int32), -1)
+    usable = (ids >= 0) & (ids < classes) & (ids != blank_id)
+    if wildcard_id is not None:
+        usable, ids = usable | (ids == wildcard_id), jnp.minimum(ids, classes)
     sound = jnp.all(usable | ~real_steps(ids.shape[-1], lengths), axis=-1)
     valid = sound if valid is None else sound & valid
-    ids = jnp.where(usable, ids.astype(jnp.int32), (blank_id + 1) % classes)
+    ids = jnp.where(usable, ids, (blank_id + 1) % classes)
     return Labels(ids, jnp.where(valid, lengths, 0)), jnp.where(valid, logit_lengths, 0), valid

@@ -1,11 +1,8 @@
-"""What the decoders return, and how they pack it."""
+"""What `ctc_greedy_decode` and `ctc_beam_search` return."""
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
-
-NO_LABEL = -1
 
 
 class CTCDecoding(NamedTuple):
@@ -26,11 +23,3 @@ class CTCDecoding(NamedTuple):
     labels: Array
     lengths: Array
     scores: Array
-
-
-def pack(emitted: Array, score: Array) -> CTCDecoding:
-    """Gathers at the front the labels of `emitted [T]`, which is `NO_LABEL` at other frames."""
-    is_label = emitted != NO_LABEL
-    places = jnp.where(is_label, jnp.cumsum(is_label, dtype=jnp.int32) - 1, emitted.shape[0])
-    labels = jnp.full_like(emitted, NO_LABEL).at[places].set(emitted, mode="drop")
-    return CTCDecoding(labels, is_label.sum(dtype=jnp.int32), score)

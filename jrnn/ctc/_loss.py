@@ -63,7 +63,7 @@ def ctc_loss(
     zero_infinity = _checks.flag("zero_infinity", zero_infinity)
     logits = _checks.floats("logits", logits)
     given_shape = logits.shape
-    logits = check_logits(logits, _checks.flag("time_major", time_major))
+    logits = check_logits(logits, time_major)
     frames = check_frames(logits, logit_lengths, blank_id)
     frames, (ids, lengths) = check_labels(frames, labels, label_lengths)
     if logits.shape[-1] == 1:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jrnn.ctc._frames import log_probabilities, real_steps
-from jrnn.ctc._lattice import Lattice, States, build_lattice, retreat
+from jrnn.ctc._lattice import Lattice, build_lattice, retreat
 from jrnn.ctc._rows import map_rows
 from jrnn.ctc._split_log import SplitLog
 
@@ -32,7 +32,7 @@ def _row_loss(
     blank_id: int, logits: Array, labels: Array, logit_length: Array, label_length: Array
 ) -> Array:
     log_probs = log_probabilities(logits, logit_length, blank_id)
-    return _sum_paths(build_lattice(log_probs, labels, blank_id), label_length)[0]
+    return _sum_paths(build_lattice(labels, blank_id), log_probs, label_length)[0]
 
 
 @_row_loss.defjvp
@@ -41,8 +41,8 @@ def _row_loss_jvp(
 ) -> tuple[Array, Array]:
     logits, labels, logit_length, label_length = primals
     log_probs = log_probabilities(logits, logit_length, blank_id)
-    lattice = build_lattice(log_probs, labels, blank_id)
-    value, shares, ending = _sum_paths(lattice, label_length)
+    lattice = build_lattice(labels, blank_id)
+    value, shares, ending = _sum_paths(lattice, log_probs, label_length)
     occupancy = _exactly_summable(_occupancy(lattice, shares, ending))
     by_class = jnp.zeros_like(log_probs).at[:, lattice.classes].add(occupancy)
 
@@ -55,16 +55,14 @@ def _row_loss_jvp(
 _Pair = tuple[Array, Array]
 
 
-def _sum_paths(lattice: Lattice, label_length: Array) -> tuple[Array, _Pair, _Pair]:
+def _sum_paths(
+    lattice: Lattice, log_probs: Array, label_length: Array
+) -> tuple[Array, _Pair, _Pair]:
     """The loss, the shares, and the occupancy at the last frame.
 
     `shares[kind][t, n]` is the part of that state's probability that was on label n a frame before.
     """
-
-    def step(states: States, log_probs: Array) -> tuple[States, _Pair]:
-        return lattice.step(SplitLog.plus, states, log_probs)
-
-    (blank, label), shares = lax.scan(step, lattice.start(), lattice.log_probs)
+    (blank, label), shares = lattice.sweep(SplitLog.plus, lattice.start(log_probs), log_probs)
     either, share = blank.plus(label)
 
     value = -either.value[label_length]

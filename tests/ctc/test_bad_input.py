@@ -52,6 +52,8 @@ BAD_TYPES_AND_SHAPES = [
     ],
     *[("beam_width", value, ValueError) for value in (0, -1, 2**30)],
     *[(name, "no", TypeError) for name in ("zero_infinity", "time_major")],
+    *[("wildcard_id", value, ValueError) for value in (2, -1, 2**31)],
+    ("wildcard_id", 3.0, TypeError),
     ("implementation", "cudnn", ValueError),
 ]
 BAD_VALUES = [

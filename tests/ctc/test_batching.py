@@ -28,6 +28,10 @@ def align(batch):
     return batch.call(jrnn.ctc_align)
 
 
+def label_scores(batch):
+    return jrnn.ctc_label_scores(batch.logits, align(batch))
+
+
 def edit_distance(batch):
     lengths = {"a_lengths": batch.logit_lengths, "b_lengths": batch.label_lengths}
     return jrnn.edit_distance(batch.logits.argmax(axis=-1), batch.labels, **lengths)
@@ -46,7 +50,9 @@ SEARCHES = [greedy, beam_search, align]
 
 @jax.jit
 def everything(batch):
-    return [function(batch) for function in (*SEARCHES, edit_distance, loss_and_gradient)]
+    return [
+        function(batch) for function in (*SEARCHES, label_scores, edit_distance, loss_and_gradient)
+    ]
 
 
 @functools.cache
@@ -116,21 +122,21 @@ def assert_only_first_row_spoiled(results, clean):
 def test_a_bad_traced_length_spoils_its_row(length):
     batch = random_batch()
     batch.logit_lengths[0] = length
-    assert_only_first_row_spoiled(everything(batch)[:4], plain()[:4])
+    assert_only_first_row_spoiled(everything(batch)[:5], plain()[:5])
 
 
 @pytest.mark.parametrize("label", [-1, 0, 3])
 def test_a_bad_traced_label_spoils_its_alignment(label):
     batch = random_batch()
     batch.labels[0, 0] = label
-    assert_only_first_row_spoiled(everything(batch)[2], plain()[2])
+    assert_only_first_row_spoiled(everything(batch)[2:4], plain()[2:4])
 
 
 @pytest.mark.parametrize("poison", [np.nan, -np.nan, np.inf])
 def test_a_poisoned_frame_spoils_its_row(poison):
     batch = random_batch()
     batch.logits[0, 1, 2] = poison
-    assert_only_first_row_spoiled(everything(batch)[:3], plain()[:3])
+    assert_only_first_row_spoiled(everything(batch)[:4], plain()[:4])
 
 
 @pytest.mark.parametrize("shape", [(0, 4, 3), (2, 0, 3), (2, 4, 1)], ids=str)
@@ -151,3 +157,17 @@ def test_float64_scores_and_int32_integers():
     with jax.enable_x64():
         results = jax.eval_shape(everything, batch)
     assert {leaf.dtype.name for leaf in jax.tree.leaves(results)} == {"float64", "int32"}
+
+
+def test_time_major_logits_give_batch_major_results():
+    def turned(batch):
+        logits, options = batch.logits.swapaxes(0, 1), {"logit_lengths": batch.logit_lengths}
+        alignment = batch._replace(logits=logits).call(jrnn.ctc_align, time_major=True)
+        return [
+            jrnn.ctc_greedy_decode(logits, **options, time_major=True),
+            jrnn.ctc_beam_search(logits, **options, beam_width=3, time_major=True),
+            alignment,
+            jrnn.ctc_label_scores(logits, alignment, time_major=True),
+        ]
+
+    assert_close(jax.jit(turned)(random_batch()), plain()[:4])

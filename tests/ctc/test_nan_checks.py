@@ -32,8 +32,15 @@ def greedy(batch):
     return jrnn.ctc_greedy_decode(batch.logits, logit_lengths=batch.logit_lengths).scores
 
 
+def beam_search(batch):
+    return jrnn.ctc_beam_search(
+        batch.logits, logit_lengths=batch.logit_lengths, beam_width=6
+    ).scores
+
+
 def align(batch):
-    return batch.call(jrnn.ctc_align).scores
+    alignment = batch.call(jrnn.ctc_align, wildcard_id=3)
+    return alignment.scores + jrnn.ctc_label_scores(batch.logits, alignment)[:, 0]
 
 
 def with_gradient(function):
@@ -44,7 +51,7 @@ def with_gradient(function):
     return both
 
 
-every_function = pytest.mark.parametrize("function", [loss, optax_loss, greedy, align])
+every_function = pytest.mark.parametrize("function", [loss, optax_loss, greedy, beam_search, align])
 
 
 @every_function

@@ -1,0 +1,158 @@
+"""Prefix beam search of one row, with the scorers inside it.
+
+At each frame every prefix in the beam either stays as it is or grows by one label, and the best W
+of those candidates are kept. A grown prefix that is in the beam already adds its paths to that
+entry. No prefix is copied in the loop: each frame notes where its paths came from, and they are
+traced back once a chunk.
+
+On a GPU a frame costs what its kernels take to launch, and XLA makes seven of this one. Gathering
+by a second computed index, or reading one result of a frame in another, would add more.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jrnn.ctc._frames import log_probabilities, real_steps
+from jrnn.decoding import _ranking
+from jrnn.decoding._beam import Beam, Candidates, Frame, Paths, Trace, grow, stay, where
+from jrnn.decoding._ranking import best, pick
+from jrnn.decoding._scoring import Weighted
+from jrnn.decoding._stream import NO_LABEL, Progress
+from jrnn.scorers._scorer import LookUpScorer, Scorer
+
+_FEWEST_LOOK_UPS = 32  # labels a frame, with an n-gram model
+_GPU_UNROLL = 8  # frames that share the loop's own kernels
+
+_State = tuple[Beam, tuple[Any, ...]]  # and each scorer's states
+
+
+@dataclasses.dataclass(frozen=True)
+class BeamSearch:
+    """Its open paths are the likeliest into each ending. It computes in the bonus's type."""
+
+    width: int
+    blank_id: int
+    scorers: tuple[Weighted, ...]
+    label_bonus: Array
+
+    @property
+    def paths(self) -> int:
+        return 2 * self.width
+
+    def start(self) -> _State:
+        beam = Beam.start(self.width, self.blank_id, self.label_bonus.dtype)
+        return beam, tuple(scorer.start(self.width) for scorer in self.scorers)
+
+    def advance(self, state: _State, logits: Array, length: Array) -> tuple[_State, Progress]:
+        log_probs = log_probabilities(logits, length, self.blank_id)
+        frames = jax.vmap(self._read_frame)(log_probs, real_steps(len(logits), length))
+        unroll = _GPU_UNROLL if _ranking.on_gpu() else 1
+        state, notes = lax.scan(self._step, state, frames, unroll=unroll)
+        traces, offsets = notes
+        return state, Progress(*_trace_back(traces), score=offsets.sum())
+
+    def finish(self, state: _State) -> tuple[Array, Array]:
+        beam, states = state
+        scores = beam.summed.either
+        for scorer, each in zip(self.scorers, states, strict=True):
+            scores = scores + jnp.where(beam.used, scorer.final_gains(each), 0)
+        return best(scores, self.width, (beam.likeliest.ending(beam.entries), scores))
+
+    def _read_frame(self, log_probs: Array, is_real: Array) -> Frame:
+        classes = jnp.arange(len(log_probs), dtype=jnp.int32)
+        offers = classes, jnp.where(classes == self.blank_id, -jnp.inf, log_probs)
+        count = labels_tried(self.width, len(classes), [each.scorer for each in self.scorers])
+        if count < len(classes) or not self.scorers:  # `_growths` then needs them in order
+            offers = best(offers[1], count, offers)
+        return Frame(log_probs, log_probs[self.blank_id], *offers, is_real)
+
+    def _step(self, state: _State, frame: Frame) -> tuple[_State, tuple[Trace, Array]]:
+        """The next state, where its paths came from, and what was taken off its scores."""
+        beam, states = state
+        stayed, trace = stay(beam, frame)
+        zeros = jnp.zeros_like(beam.gain)
+        staying = Candidates(beam.entries, jnp.full_like(beam.last, NO_LABEL), zeros, zeros)
+        growing = self._growing(state, frame)
+        candidates = jax.tree.map(lambda *parts: jnp.concatenate(parts), staying, growing)
+        scores = jnp.concatenate([stayed.summed.either, grow(beam, growing)[0].summed.either])
+
+        chosen = best(scores, self.width, candidates)
+        grows = chosen.label != NO_LABEL
+        kept, trace = where(grows, grow(beam, chosen), pick((stayed, trace), chosen.entry))
+        states = tuple(
+            scorer.advance(each, chosen.entry, kept.last, grows)
+            for scorer, each in zip(self.scorers, states, strict=True)
+        )
+
+        summed, offset = _recentre(kept.summed, beam.summed, frame)
+        likeliest, _ = _recentre(kept.likeliest, beam.likeliest, frame)
+        kept = kept._replace(summed=summed, likeliest=lax.stop_gradient(likeliest))
+        # Or XLA computes parts of a frame again, in kernels of their own, for the next.
+        state, trace = lax.optimization_barrier(((kept, states), trace))
+        return state, (trace, offset)
+
+    def _growing(self, state: _State, frame: Frame) -> Candidates:
+        beam, states = state
+        entries, ranks = self._growths(len(frame.labels))
+        labels, log_probs = frame.labels[ranks], frame.label_log_probs[ranks]
+        gains = jnp.full(len(entries), self.label_bonus)
+        counts = beam.used[entries] & (log_probs != -jnp.inf)  # elsewhere a scorer may say anything
+        for scorer, each in zip(self.scorers, states, strict=True):
+            gains = gains + jnp.where(counts, scorer.gains(each, frame.labels).ravel(), 0)
+        log_probs = jnp.where(beam.holds(pick(beam.key, entries), labels), -jnp.inf, log_probs)
+        return Candidates(jnp.asarray(entries), labels, gains, log_probs)
+
+    def _growths(self, labels: int) -> tuple[np.ndarray, np.ndarray]:
+        """The pairs (entry, label), both by rank, that can reach the next beam.
+
+        Without scorers they are about W log W. Each of the first i + 1 entries has k + 1 labels as
+        good as pair (i, k), one of which may be held back as a repeat. If (i + 1) * k exceeds W,
+        the beam fills without the pair.
+        """
+        entries, counts = np.arange(self.width, dtype=np.int32), np.full(self.width, labels)
+        if not self.scorers:
+            counts = np.minimum(counts, self.width // (entries + 1) + 1)
+        ranks = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+        return np.repeat(entries, counts), ranks.astype(np.int32)
+
+
+def labels_tried(width: int, classes: int, scorers: Sequence[Scorer]) -> int:
+    """K, the number of labels that each frame offers."""
+    if not scorers:
+        return min(width + 1, classes)  # no other can reach the beam
+    if any(isinstance(scorer, LookUpScorer) for scorer in scorers):
+        return min(max(width, _FEWEST_LOOK_UPS), classes)
+    return classes
+
+
+def _recentre(paths: Paths, before: Paths, frame: Frame) -> tuple[Paths, Array]:
+    """Takes off the best score of the frame before, so that differences keep their digits."""
+    offset = lax.stop_gradient(before.either[0])
+    offset = jnp.where(frame.is_real & (offset != -jnp.inf), offset, 0)
+    return Paths(*(field - offset for field in paths)), offset
+
+
+def _trace_back(traces: Trace) -> tuple[Array, Array]:
+    """For each last ending, the first one that it comes from, and what it emitted: `[2W, T]`.
+
+    A loop over the frames would cost a GPU half as much as the search. So each frame's map from
+    endings to earlier ones is composed with the next frame's, then with the next two, and so on.
+    """
+    frames, width = traces.begun.shape
+    sources = jnp.stack([traces.into_blank, traces.into_label], axis=2).reshape(frames, 2 * width)
+    maps = jnp.concatenate([sources, jnp.arange(2 * width, dtype=jnp.int32)[None]])
+    times = jnp.arange(frames + 1, dtype=jnp.int32)
+
+    def double(maps: Array, reach: Array) -> tuple[Array, None]:
+        later = maps[jnp.minimum(times + reach, frames)]
+        return jnp.take_along_axis(maps, later, axis=1, mode="promise_in_bounds"), None
+
+    maps, _ = lax.scan(double, maps, 1 << jnp.arange(frames.bit_length(), dtype=jnp.int32))
+    begun = jnp.take_along_axis(traces.begun, maps[1:] // 2, axis=1, mode="promise_in_bounds")
+    return maps[0], jnp.where(maps[1:] % 2 == 1, begun, NO_LABEL).T
