@@ -109,11 +109,12 @@ class HoistedLoop:
     def _tangent(self, operands: Operands, d: Operands, kept: _Kept) -> tuple[State, jax.Array]:
         params, _, state, keep, timeline = operands
         blocks, unit_params = self._blocks(params), unit_params_of(params)
-        d_unit_params, d_state = jax.tree.map(
+        d_unit_params, d_state, d_fresh, d_stand_in = jax.tree.map(
             lambda primal, tangent: jnp.zeros_like(primal) if _is_zero(tangent) else tangent,
-            (unit_params, state),
-            (unit_params_of(d.params), d.state),
+            (unit_params, state, timeline.fresh, timeline.stand_in),
+            (unit_params_of(d.params), d.state, d.timeline.fresh, d.timeline.stand_in),
         )
+        d_timeline = dataclasses.replace(timeline, fresh=d_fresh, stand_in=d_stand_in)
 
         @recomputed
         def step(d_state: State, inputs: Any) -> tuple[State, jax.Array, None]:
@@ -125,7 +126,7 @@ class HoistedLoop:
             return d_state, hidden_of(d_state).astype(self.dtype), None
 
         inputs = (kept, self._bracket(operands, d, kept))
-        return timeline.for_tangents().scan(step, d_state, inputs)[:2]
+        return d_timeline.scan(step, d_state, inputs)[:2]
 
     def _bracket(self, operands: Operands, d: Operands, kept: _Kept) -> tuple[Blocks, Apart]:
         """`dx·W + x·dW + db + h·dR` at every step, without the terms that are known to be zero."""

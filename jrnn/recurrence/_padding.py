@@ -16,6 +16,7 @@ from jrnn.cells._cell import Cell
 from jrnn.cells._layer import State
 from jrnn.recurrence._sweep import Sweep, where_rows
 
+_NEVER = 2**31 - 1  # an index past every real one
 _FINITE_CELLS = (ElmanCell, GRUCell, LMUCell, LSTMCell)
 _FINITE_ACTIVATIONS = (jnp.tanh, jax.nn.tanh, jax.nn.sigmoid, jax.nn.hard_sigmoid, jax.nn.relu)
 
@@ -42,9 +43,8 @@ def find_stand_in(
     A row with no real step borrows another row's. If there is none to borrow, x is made up.
     """
     xs, sweep, fresh = jax.lax.stop_gradient((xs, sweep, fresh))
-    steps = mask.shape[1]
-    order = jnp.arange(steps, dtype=jnp.int32)[None, :: -1 if reverse else 1]
-    first = jnp.where(mask, order, steps).min(axis=1, keepdims=True)
+    order = jnp.arange(mask.shape[1], dtype=jnp.int32)[None, :: -1 if reverse else 1]
+    first = jnp.where(mask, order, _NEVER).min(axis=1, keepdims=True)
     state = sweep.state
     if sweep.resets is not None:
         state = where_rows((sweep.resets & (order <= first)).any(axis=1), fresh, state)
@@ -66,7 +66,8 @@ def without_gradient_unless(condition: jax.Array, tree: Any) -> Any:
 def _first_row(rows: Any, wanted: jax.Array) -> tuple[Any, jax.Array]:
     """The first of `rows` that is `wanted`, or else the very first, and whether any is wanted."""
     found, index = wanted.any(), jnp.arange(wanted.shape[0], dtype=jnp.int32)
-    chosen = (wanted | ~found) & (index == jnp.argmax(wanted).astype(jnp.int32))
+    eligible = wanted | ~found
+    chosen = eligible & (index == jnp.where(eligible, index, _NEVER).min(initial=_NEVER))
 
     def pick(leaf: jax.Array) -> jax.Array:  # a sum, since a sharded axis can't be indexed
         if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):

@@ -3,11 +3,10 @@
 import dataclasses
 from typing import TypeGuard
 
-import jax
-
-from jrnn import _checks
+from jrnn import _checks, _platform
 from jrnn.cells._cell import Cell, overrides_step
 from jrnn.cells._gated import GatedCell
+from pallas_kernels import target
 
 # XLA replays an unrolled body on a GPU as one CUDA graph. On a CPU, unrolling only loses.
 GPU_UNROLL = 8
@@ -38,10 +37,10 @@ def plan_for(cell: Cell, steps: int) -> Plan:
     if steps == 1 or not is_gated(cell):
         return Plan()
     hoist = not cell._mixing_option()
-    if _platform() == "cpu":
+    if target.default_device().platform == "cpu":
         hoist &= cell.hidden_size >= MIN_WIDE_UNITS
         return Plan(hoist=hoist, by_gate=hoist)
-    return Plan(hoist=hoist, unroll=_gpu_unroll(cell, steps) if _platform() == "gpu" else 1)
+    return Plan(hoist=hoist, unroll=_gpu_unroll(cell, steps) if _platform.on_gpu() else 1)
 
 
 def is_gated(cell: Cell) -> TypeGuard[GatedCell]:
@@ -56,7 +55,3 @@ def _gpu_unroll(cell: GatedCell, steps: int) -> int:
     longest_body = steps * min(cell.num_gates, 4) // 32  # a cell with few gates keeps little
     factors = range(1, min(GPU_UNROLL, longest_body) + 1)
     return max((factor for factor in factors if -steps % factor <= steps // 16), default=1)
-
-
-def _platform() -> str:
-    return jax.default_backend()

@@ -21,7 +21,7 @@ recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Timeline:
-    """Everything about a loop but its step. None of it has a derivative.
+    """Everything about a loop but its step.
 
     Attributes:
         real: `[T, B]`, False at the steps whose results are dropped.
@@ -59,11 +59,6 @@ class Timeline:
             body, state, steps, reverse=self.reverse, unroll=self.unroll
         )
         return state, ys, kept
-
-    def for_tangents(self) -> "Timeline":
-        """The timeline of the state's tangent, in which every constant state is zero."""
-        fresh, stand_in = jax.tree.map(jnp.zeros_like, (self.fresh, self.stand_in))
-        return dataclasses.replace(self, fresh=fresh, stand_in=stand_in)
 
 
 @recomputed

@@ -94,8 +94,8 @@ def checked_gradient(loss, *arguments):
     ("features", "options"),
     [
         (standardised, {}),
-        (logarithm, {"checkpoint_every": 3}),
         (two_steps_only, {"reverse": True}),
+        slow(logarithm, {"checkpoint_every": 3}),
         slow(overflowing, {}),
         slow(two_steps_only, {"checkpoint_every": 3, "reverse": True}),
     ],
@@ -119,6 +119,7 @@ def test_gates_that_are_finite_only_on_real_inputs(units):
     assert_close(checked_gradient(loss_of(cell), params, XS), exact)
 
 
+@pytest.mark.slow
 def test_a_stand_in_starts_from_the_state_that_a_reset_leaves():
     cell = Fragile(two_steps_only)
     spent = jax.tree.map(lambda leaf: leaf + 9, cell.initial_state((B,)))
@@ -128,6 +129,7 @@ def test_a_stand_in_starts_from_the_state_that_a_reset_leaves():
     assert_close(gradients, jax.jit(jax.grad(loss, (0, 1)))(params, XS))
 
 
+@pytest.mark.slow
 def test_the_upper_layers_of_a_stack_never_see_the_zeros_of_padding():
     stack = jrnn.Stack([Fragile(standardised), jrnn.Bidirectional(Fragile(logarithm))])
     assert all_finite(checked_gradient(loss_of(stack), random_params(stack, D), XS))
@@ -139,12 +141,19 @@ def test_a_batch_with_no_real_step_has_zero_gradient():
     assert not any(leaf.any() for leaf in jax.tree.leaves(gradients))
 
 
+@pytest.mark.slow
 def test_an_empty_example_under_vmap():
     cell = Fragile(logarithm)
     params, loss = random_params(cell, D), loss_of(cell)
     each = jax.jit(jax.vmap(jax.grad(loss), (None, 0, 0)))(params, XS, MASK)["kernel"]
     assert not each[1].any()
     assert_close(each.sum(0), jax.jit(jax.grad(loss))(params, XS)["kernel"])
+
+
+def test_vmap_over_no_examples():
+    cell = Fragile(logarithm)
+    each = jax.vmap(loss_of(cell), (None, 0, 0))
+    assert jax.eval_shape(each, random_params(cell, D), XS[:0], MASK[:0]).shape == (0,)
 
 
 def test_vmap_over_masks_does_not_copy_the_weights():
@@ -167,6 +176,15 @@ def test_a_device_whose_rows_are_all_empty(axis_type, mapped):
     with jax.set_mesh(mesh):
         gradient = jax.jit(jax.grad(lambda *arguments: each(*arguments).sum()))(params, *batch)
     assert_close(gradient, expected)
+
+
+@pytest.mark.slow
+def test_stand_ins_with_symbolic_sizes():
+    cell = Fragile(logarithm)
+    params, gradient = random_params(cell, D), jax.jit(jax.grad(loss_of(cell, reverse=True)))
+    batch = jax.export.symbolic_args_specs((XS, MASK), ("b, t, _", "b, t"))
+    exported = jax.export.export(gradient)(params, *batch)
+    assert_close(exported.call(params, XS, MASK), gradient(params, XS, MASK))
 
 
 def test_a_row_with_no_real_step_borrows_a_state_that_holds_a_key():
@@ -221,6 +239,7 @@ def test_run_sets_off_no_alarm(layer, options, alarm):
     assert all_finite(alarm(jax.value_and_grad(loss), *arguments))
 
 
+@pytest.mark.slow
 @each_alarm
 def test_a_step_and_the_flax_modules_set_off_no_alarm(alarm):
     cell, lengths = jrnn.ElmanCell(D), np.array([4, 0, 2, 1])
@@ -248,6 +267,7 @@ def test_the_gradient_of_a_checkified_run():
     assert_close(gradient, jax.jit(jax.grad(loss))(params, XS))
 
 
+@pytest.mark.slow
 def test_nan_at_a_real_step_still_sets_off_checkify():
     cell = jrnn.ElmanCell(64)
     with pytest.raises(checkify.JaxRuntimeError, match="nan"):

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import re
+import types
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ import jrnn
 from jrnn.recurrence import _hoisted, _plan, _scan
 from jrnn.recurrence._plan import Plan
 from jrnn.recurrence._traced_gates import TracedGates
+from pallas_kernels import target
 from tests.recurrence import reference
 from tests.recurrence.helpers import (
     MinimalCell,
@@ -290,6 +292,23 @@ def test_the_gradient_of_a_value_that_the_gates_close_over(planned):
     assert_close(gradient(CPU), gradient(PLAIN))
 
 
+@pytest.mark.slow
+def test_the_gradient_of_a_value_that_the_initial_state_closes_over(planned):
+    inputs = inputs_for(jrnn.ElmanCell(H))
+
+    def gradient(plan):
+        def loss(start):
+            class Cell(jrnn.ElmanCell):
+                def initial_state(self, batch_shape):
+                    return jnp.full((*batch_shape, H), start)
+
+            return loss_of(planned(Cell(H), plan), resets=RAGGED["resets"])(*inputs)
+
+        return jax.jit(jax.grad(loss))(np.float32(0.5))
+
+    assert_close(gradient(CPU), gradient(PLAIN))
+
+
 def test_gates_with_no_derivative_still_run(planned):
     cell = jrnn.ElmanCell(H, activation=lambda x: jnp.nextafter(jnp.tanh(x), 0.0))
     inputs = inputs_for(cell)
@@ -310,5 +329,5 @@ def test_gates_with_no_derivative_still_run(planned):
     ],
 )
 def test_the_choice_of_plan(platform, cell, steps, plan, monkeypatch):
-    monkeypatch.setattr(_plan, "_platform", lambda: platform)
+    monkeypatch.setattr(target, "default_device", lambda: types.SimpleNamespace(platform=platform))
     assert _plan.plan_for(cell, steps) == plan
