@@ -41,14 +41,12 @@ def gated_loop(cell: GatedCell, dtype: DTypeLike, operands: Operands) -> tuple[S
     params, xs, state, keep, timeline = operands
 
     def step(state: State, x: jax.Array) -> tuple[State, jax.Array, None]:
-        if timeline.unroll > 1:  # or XLA would merge the body's steps, and hold the values of all
-            x, state = jax.lax.optimization_barrier((x, state))
         from_input = cell._from_input(params, x, dtype)
         new_state = cell._advance(params, state, from_input, entering(state, keep), dtype)
         new_state = checked_new_state(cell, state, new_state)
         return new_state, hidden_of(new_state).astype(dtype), None
 
-    return timeline.scan(step, state, xs)[:2]
+    return timeline.scan(step, state, xs, fenced=True)[:2]
 
 
 def entering(state: State, keep: jax.Array | None) -> jax.Array:

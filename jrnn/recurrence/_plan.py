@@ -4,6 +4,7 @@ import dataclasses
 from typing import TypeGuard
 
 from jrnn import _checks, _platform
+from jrnn._checks import Shape
 from jrnn.cells._cell import Cell, overrides_step
 from jrnn.cells._gated import GatedCell
 from pallas_kernels import target
@@ -21,7 +22,7 @@ class Plan:
     """How a loop is arranged. Every plan computes the same function.
 
     Attributes:
-        unroll: The number of steps in the loop's body. Time is padded to a multiple of it.
+        unroll: The number of steps in the loop's body. Those left over get a second loop.
         hoist: Whether the weights' gradients are taken outside the loop. See `_hoisted`.
         by_gate: Whether each gate of a hoisted loop has matmuls of its own. That is faster on a
             CPU, where a GPU wants few launches.
@@ -32,15 +33,15 @@ class Plan:
     by_gate: bool = False
 
 
-def plan_for(cell: Cell, steps: int) -> Plan:
-    """The plan for a sequence of `steps` steps, a number that may be symbolic."""
-    if steps == 1 or not is_gated(cell):
+def plan_for(cell: Cell, shape: Shape) -> Plan:
+    """The plan for inputs of shape `[B, T, D]`, of which B and T may be symbolic."""
+    if shape[1] == 1 or not is_gated(cell):
         return Plan()
     hoist = not cell._mixing_option()
     if target.default_device().platform == "cpu":
         hoist &= cell.hidden_size >= MIN_WIDE_UNITS
         return Plan(hoist=hoist, by_gate=hoist)
-    return Plan(hoist=hoist, unroll=_gpu_unroll(cell, steps) if _platform.on_gpu() else 1)
+    return Plan(hoist=hoist, unroll=_gpu_unroll(cell, shape) if _platform.on_gpu() else 1)
 
 
 def is_gated(cell: Cell) -> TypeGuard[GatedCell]:
@@ -48,10 +49,14 @@ def is_gated(cell: Cell) -> TypeGuard[GatedCell]:
     return isinstance(cell, GatedCell) and not overrides_step(cell, GatedCell)
 
 
-def _gpu_unroll(cell: GatedCell, steps: int) -> int:
-    """The largest factor whose body and padding are small beside what the gradient keeps."""
+def _gpu_unroll(cell: GatedCell, shape: Shape) -> int:
+    """The largest factor that costs little memory."""
+    batch, steps, input_size = shape
     if _checks.is_symbolic((steps,)) or steps < MIN_STEPS_TO_UNROLL:
         return 1
-    longest_body = steps * min(cell.num_gates, 4) // 32  # a cell with few gates keeps little
-    factors = range(1, min(GPU_UNROLL, longest_body) + 1)
-    return max((factor for factor in factors if -steps % factor <= steps // 16), default=1)
+    # The body's values must be small beside what the gradient keeps, which is less with few gates.
+    largest = max(1, min(GPU_UNROLL, steps * min(cell.num_gates, 4) // 32))
+    if _checks.is_symbolic((batch,)) or batch * steps >= input_size + cell.hidden_size:
+        return largest
+    # The weights are most of the memory, and a second loop would have its own gradient of them.
+    return max(factor for factor in range(1, largest + 1) if steps % factor == 0)

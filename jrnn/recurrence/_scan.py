@@ -4,8 +4,8 @@ It picks an arrangement for the machine (`_plan`), fills in the padding (`_paddi
 plain loop (`_loops`) or one with a faster derivative (`_hoisted`).
 """
 
-import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -23,6 +23,8 @@ from jrnn.recurrence._plan import Plan, is_gated, plan_for
 from jrnn.recurrence._sweep import Sweep, where_rows
 from jrnn.recurrence._timeline import Timeline
 from jrnn.recurrence._traced_gates import TracedGates
+
+Loop = Callable[[Operands], tuple[State, jax.Array]]
 
 
 def run_cell(
@@ -46,12 +48,7 @@ def _run_rows(
     cell: Cell, reverse: bool, dtype: DTypeLike, params: Params, rows: Any
 ) -> tuple[State, jax.Array]:
     xs, mask, sweep = rows
-    steps = xs.shape[1]
-    plan = plan_for(cell, steps)
-    if plan.unroll > 1 and steps % plan.unroll:
-        # lax.scan can take the steps left over, but then copies all that the gradient keeps.
-        xs, mask, sweep = _lengthened(xs, mask, sweep, -steps % plan.unroll)
-
+    plan = plan_for(cell, xs.shape)
     fresh = None if sweep.resets is None else fresh_state(cell, xs.shape[:1], state_type(dtype))
     keep, stand_in = sweep.keep, None
     if mask is not None and is_always_finite(cell):
@@ -63,31 +60,37 @@ def _run_rows(
 
     xs, mask, resets = jax.tree.map(_swap_batch_and_time, (xs.astype(dtype), mask, sweep.resets))
     timeline = Timeline(mask, resets, fresh, stand_in, reverse, plan.unroll)
-    state, ys = _loop(cell, dtype, plan, Operands(params, xs, sweep.state, keep, timeline))
-    return state, _swap_batch_and_time(ys[:steps])
+    operands = Operands(params, xs, sweep.state, keep, timeline)
+    loop = _choose_loop(cell, dtype, plan, operands)
+    has_leftovers = plan.unroll > 1 and len(xs) % plan.unroll
+    state, ys = _in_two_parts(loop, operands) if has_leftovers else loop(operands)
+    return state, _swap_batch_and_time(ys)
 
 
-def _loop(cell: Cell, dtype: DTypeLike, plan: Plan, operands: Operands) -> tuple[State, jax.Array]:
+def _choose_loop(cell: Cell, dtype: DTypeLike, plan: Plan, operands: Operands) -> Loop:
     if not is_gated(cell):
-        return own_loop(cell, dtype, operands)
+        return functools.partial(own_loop, cell, dtype)
     if not plan.hoist:
-        return gated_loop(cell, dtype, operands)
+        return functools.partial(gated_loop, cell, dtype)
     gates = TracedGates.of(cell, operands.params, operands.state)
-    return HoistedLoop(cell, gates, dtype, plan.by_gate)(operands)
+    return HoistedLoop(cell, gates, dtype, plan.by_gate)
 
 
-def _lengthened(
-    xs: jax.Array, mask: jax.Array | None, sweep: Sweep, extra: int
-) -> tuple[jax.Array, jax.Array, Sweep]:
-    """Adds `extra` masked steps at the end."""
+def _in_two_parts(loop: Loop, operands: Operands) -> tuple[State, jax.Array]:
+    """Runs the steps that fill the unrolled body in one loop, and those left over in another.
 
-    def lengthen(array: jax.Array) -> jax.Array:
-        zeros = jnp.zeros_like(array, shape=(array.shape[0], extra, *array.shape[2:]))
-        return jnp.concatenate([array, zeros], axis=1)
-
-    mask = jnp.ones_like(xs, bool, shape=xs.shape[:2]) if mask is None else mask
-    xs, mask, resets = jax.tree.map(lengthen, (xs, mask, sweep.resets))
-    return xs, mask, dataclasses.replace(sweep, resets=resets)
+    `lax.scan` can take the leftovers itself, but then copies all that the gradient keeps.
+    """
+    _, xs, state, _, timeline = operands
+    split = len(xs) - len(xs) % timeline.unroll
+    parts = [(slice(split), timeline.unroll), (slice(split, None), 1)]
+    order = -1 if timeline.reverse else 1
+    outputs = []
+    for steps, unroll in parts[::order]:
+        part = timeline.part(steps, unroll=unroll)
+        state, ys = loop(operands._replace(xs=xs[steps], state=state, timeline=part))
+        outputs.append(ys)
+    return state, jnp.concatenate(outputs[::order])
 
 
 def _swap_batch_and_time(array: jax.Array) -> jax.Array:

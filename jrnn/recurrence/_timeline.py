@@ -39,8 +39,17 @@ class Timeline:
     reverse: bool = dataclasses.field(metadata={"static": True})
     unroll: int = dataclasses.field(metadata={"static": True})
 
-    def scan(self, step: Step, state: State, inputs: Any) -> tuple[State, jax.Array, Any]:
-        """The last state, the outputs `[T, B, H]`, and what each step kept."""
+    def scan(
+        self, step: Step, state: State, inputs: Any, *, fenced: bool = False
+    ) -> tuple[State, jax.Array, Any]:
+        """The last state, the outputs `[T, B, H]`, and what each step kept.
+
+        With `fenced`, XLA can't merge the steps of an unrolled body, and hold all their values.
+        """
+
+        def fenced_body(state: State, at_step: Any) -> tuple[State, Any]:
+            state, at_step = jax.lax.optimization_barrier((state, at_step))
+            return jax.lax.optimization_barrier(body(state, at_step))
 
         def body(state: State, at_step: Any) -> tuple[State, Any]:
             x, real, reset = at_step
@@ -55,10 +64,16 @@ class Timeline:
             return state, (y, kept)
 
         steps = (inputs, self.real, self.resets)
+        chosen = fenced_body if fenced and self.unroll > 1 else body
         state, (ys, kept) = jax.lax.scan(
-            body, state, steps, reverse=self.reverse, unroll=self.unroll
+            chosen, state, steps, reverse=self.reverse, unroll=self.unroll
         )
         return state, ys, kept
+
+    def part(self, steps: slice, *, unroll: int) -> "Timeline":
+        """The timeline of some of the steps."""
+        real, resets = jax.tree.map(lambda flags: flags[steps], (self.real, self.resets))
+        return dataclasses.replace(self, real=real, resets=resets, unroll=unroll)
 
 
 @recomputed

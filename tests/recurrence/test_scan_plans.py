@@ -137,7 +137,7 @@ def test_higher_derivatives(modes, planned):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("plan", [CPU, Plan(hoist=True, unroll=3)])
+@pytest.mark.parametrize("plan", [CPU, GPU])
 @pytest.mark.parametrize(
     "transform", ["vmap_over_weights", "grad_of_shard_map", "explicit_sharding", "auto_sharding"]
 )
@@ -323,11 +323,12 @@ def test_gates_with_no_derivative_still_run(planned):
         ("cpu", jrnn.LSTMCell(64), 100, CPU),
         ("cpu", jrnn.LSTMCell(64), 1, PLAIN),
         ("gpu", jrnn.LSTMCell(H), 1001, Plan(hoist=True, unroll=_plan.GPU_UNROLL)),
-        ("gpu", jrnn.LSTMCell(H, layer_norm=True), 37, Plan(unroll=3)),
+        ("gpu", jrnn.LSTMCell(H, layer_norm=True), 37, Plan(unroll=4)),
+        ("gpu", jrnn.LSTMCell(1024), 100, Plan(hoist=True, unroll=5)),
         ("gpu", jrnn.LSTMCell(H), 10, Plan(hoist=True)),
         ("tpu", jrnn.LSTMCell(H), 100, Plan(hoist=True)),
     ],
 )
 def test_the_choice_of_plan(platform, cell, steps, plan, monkeypatch):
     monkeypatch.setattr(target, "default_device", lambda: types.SimpleNamespace(platform=platform))
-    assert _plan.plan_for(cell, steps) == plan
+    assert _plan.plan_for(cell, (B, steps, D)) == plan
