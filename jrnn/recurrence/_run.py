@@ -117,7 +117,7 @@ def run(
     if valid is not None:
         # All steps of a bad row are masked, which stops its gradient. So adding NaN is enough, and
         # unlike a select it costs the backward pass nothing.
-        ys += jnp.where(valid, 0, jnp.nan).astype(dtype)[:, None, None]
+        ys += _checks.spoil_rows(jnp.zeros_like(valid, dtype), valid)[:, None, None]
         state = _checks.spoil_rows(state, valid)
     return jax.tree.map(layout.unflatten, state), layout.unflatten_steps(ys)
 

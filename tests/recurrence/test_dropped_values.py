@@ -236,7 +236,9 @@ def test_run_sets_off_no_alarm(layer, options, alarm):
         return weighted_sum(jrnn.run(layer, params, XS, implementation="scan", **options, **arrays))
 
     arguments = random_params(layer, D), np.array([4, 0, 2, 1])
-    assert all_finite(alarm(jax.value_and_grad(loss), *arguments))
+    # vmap makes the lengths traced even without jit, so that run provides for bad ones.
+    each = jax.vmap(jax.value_and_grad(loss))
+    assert all_finite(alarm(each, *jax.tree.map(lambda leaf: leaf[None], arguments)))
 
 
 @pytest.mark.slow
