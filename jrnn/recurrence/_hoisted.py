@@ -18,6 +18,7 @@ totals and what is apart are all that is kept: the second loop computes the gate
 import dataclasses
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -25,16 +26,19 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
+from jrnn import _checks
 from jrnn.cells._gated import MATMUL_PARAMS, GatedCell, Gates, Weights, hidden_of
 from jrnn.cells._layer import State
-from jrnn.cells._precision import matmul
+from jrnn.cells._precision import matmul, state_type
 from jrnn.recurrence._loops import Operands, entering, gated_loop
 from jrnn.recurrence._timeline import recomputed
 from jrnn.recurrence._traced_gates import TracedGates, unit_params_of
 
 MAX_MEMORY_GROWTH = 1.2
+MAX_FEW_ROWS = 16
 
 Blocks = list[jax.Array]  # an array [..., G·H], in one piece or in one for each gate
+Matmul = Callable[[jax.Array, jax.Array, DTypeLike], jax.Array]
 Apart = dict[int, jax.Array]  # by the gate's index
 
 
@@ -94,7 +98,7 @@ class HoistedLoop:
 
         def step(state: State, inputs: tuple[Blocks, Apart]) -> tuple[State, jax.Array, Any]:
             added, apart = inputs
-            totals = self._totals(added, entering(state, keep), blocks)
+            totals = self._totals(added, entering(state, keep), blocks, matmul)
             new_state = advance(unit_params_of(params), state, totals, apart)
             # XLA fills loop buffers of one shape together. Unless these are flat, it allocates
             # that of their gradient at the same time, a whole pass too early.
@@ -115,11 +119,14 @@ class HoistedLoop:
             (unit_params_of(d.params), d.state, d.timeline.fresh, d.timeline.stand_in),
         )
         d_timeline = dataclasses.replace(timeline, fresh=d_fresh, stand_in=d_stand_in)
+        batch = hidden_of(state).shape[0]
+        few_rows = not _checks.is_symbolic((batch,)) and batch <= MAX_FEW_ROWS
+        product = _matmul_by_columns if self.by_gate and few_rows else matmul
 
         @recomputed
         def step(d_state: State, inputs: Any) -> tuple[State, jax.Array, None]:
             kept, (d_added, d_apart) = inputs
-            d_totals = self._totals(d_added, entering(d_state, keep), blocks)
+            d_totals = self._totals(d_added, entering(d_state, keep), blocks, product)
             _, d_state = jax.jvp(
                 self._advance, (unit_params, *kept), (d_unit_params, d_state, d_totals, d_apart)
             )
@@ -161,9 +168,11 @@ class HoistedLoop:
         product = x.swapaxes(0, 1).reshape(batch * steps, width) @ d_kernel
         return product.reshape(batch, steps, d_kernel.shape[1]).swapaxes(0, 1)
 
-    def _totals(self, added: Blocks, h: jax.Array, blocks: list[Weights]) -> Blocks:
+    def _totals(
+        self, added: Blocks, h: jax.Array, blocks: list[Weights], product: Matmul
+    ) -> Blocks:
         return [
-            part + matmul(h, block["recurrent_kernel"], self.dtype)
+            part + product(h, block["recurrent_kernel"], self.dtype)
             for part, block in zip(added, blocks, strict=True)
         ]
 
@@ -192,6 +201,15 @@ class HoistedLoop:
         names = [name for name in MATMUL_PARAMS if name in params]
         pieces = {name: jnp.split(params[name], count, axis=-1) for name in names}
         return [{name: pieces[name][index] for name in names} for index in range(count)]
+
+
+def _matmul_by_columns(x: jax.Array, kernel: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """`matmul` as `(kernelᵀ·xᵀ)ᵀ`, whose gradient is faster on a CPU when x has few rows."""
+    columns = jax.lax.optimization_barrier(x.astype(dtype).T)  # or XLA would undo the transposes
+    product = jnp.tensordot(
+        kernel.astype(dtype), columns, (0, 0), preferred_element_type=state_type(dtype)
+    )
+    return jax.lax.optimization_barrier(product).T
 
 
 def _is_zero(tangent: Any) -> bool:

@@ -14,10 +14,11 @@ import jax.numpy as jnp
 from jrnn.cells import ElmanCell, GRUCell, LMUCell, LSTMCell
 from jrnn.cells._cell import Cell
 from jrnn.cells._layer import State
+from jrnn.cells._mgu import MGUCell
 from jrnn.recurrence._sweep import Sweep, where_rows
 
 _NEVER = 2**31 - 1  # an index past every real one
-_FINITE_CELLS = (ElmanCell, GRUCell, LMUCell, LSTMCell)
+_FINITE_CELLS = (ElmanCell, GRUCell, LMUCell, LSTMCell, MGUCell)
 _FINITE_ACTIVATIONS = (jnp.tanh, jax.nn.tanh, jax.nn.sigmoid, jax.nn.hard_sigmoid, jax.nn.relu)
 
 
