@@ -3,8 +3,10 @@
 All of them run while tracing. Functions named after a kind of value return it, converted.
 """
 
+import functools
 import math
 import numbers
+import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -301,6 +303,27 @@ def batch_shape(name: str, value: Any) -> Shape:
 def _wrong_option(name: str, value: Any, expected: str) -> TypeError:
     fix = " Under jit, close over it or make it static." * isinstance(value, jax.core.Tracer)
     return TypeError(f"{name} must be {expected}, but is {describe(value)}.{fix}")
+
+
+# Memory
+
+
+def memory(work: str, needed: int, fix: str) -> None:
+    """Refuses work that needs more bytes than a device has, before a host starts to swap."""
+    if needed > (available := _device_memory()):
+        raise ValueError(
+            f"{work} needs about {needed / 1e9:.0f} GB, but a device has "
+            f"{available / 1e9:.0f} GB. {fix}"
+        )
+
+
+@functools.cache
+def _device_memory() -> float:
+    if statistics := jax.local_devices()[0].memory_stats():
+        return statistics.get("bytes_limit", math.inf)
+    if os.name == "posix":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return math.inf
 
 
 # Pytrees

@@ -7,15 +7,19 @@ All of it can be differentiated again.
 """
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jrnn import _checks
 from jrnn.ctc._frames import log_probabilities, real_steps
 from jrnn.ctc._lattice import Lattice, build_lattice, retreat
 from jrnn.ctc._rows import map_rows
 from jrnn.ctc._split_log import SplitLog
+
+_BYTES_A_STATE = 12  # at each frame: two shares and an occupancy
 
 
 @functools.partial(jax.jit, static_argnames="blank_id")
@@ -40,6 +44,10 @@ def _row_loss_jvp(
     blank_id: int, primals: tuple[Array, ...], tangents: tuple[Array, ...]
 ) -> tuple[Array, Array]:
     logits, labels, logit_length, label_length = primals
+    if not _checks.is_symbolic(sizes := (logits.shape[0], labels.shape[0])):
+        work = f"The gradient of ctc_loss for a row with T, N = {sizes}"
+        needed = _BYTES_A_STATE * math.prod(sizes)
+        _checks.memory(work, needed, "Cut the row into pieces, where ctc_align puts its pauses.")
     log_probs = log_probabilities(logits, logit_length, blank_id)
     lattice = build_lattice(labels, blank_id)
     value, shares, ending = _sum_paths(lattice, log_probs, label_length)

@@ -1,8 +1,6 @@
 """Checks of a decoder's scorers, weights and size."""
 
-import functools
 import math
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +12,7 @@ from jrnn._errors import ShapeError
 from jrnn.decoding._beam_search import labels_tried
 from jrnn.scorers import Scorer
 
-_BYTES_A_STEP, _BYTES_A_CANDIDATE = 32, 16  # for each entry, at the least
+_BYTES_A_STEP, _BYTES_A_CANDIDATE = 64, 32  # for each entry of the beam
 
 
 def check_weight(name: str, value: Any) -> Any:
@@ -78,29 +76,14 @@ def check_room(
     steps: int,
     steps_name: str,
 ) -> None:
-    """Refuses a beam search that can't be indexed in int32, or that surely can't fit."""
-    candidates = labels_tried(width, classes, scorers)
+    """Refuses a beam search that can't be indexed in int32, or that can't fit."""
+    candidates = 1 + labels_tried(width, classes, scorers)  # for each entry
     if not scorers:
-        candidates = min(candidates, int(math.log(width)) + 1)
+        candidates = min(candidates, 2 + int(math.log(width)))
+    search = f"beam_width={width} with {steps_name} = {steps} and batch shape {batch_shape}"
+    if width * max(steps, candidates) >= 2**31 - 1:
+        raise ValueError(f"{search} needs 2**31 entries a row or more. Pass a smaller beam_width.")
     rows = 1 if _checks.is_symbolic(batch_shape) else math.prod(batch_shape)
-    rows_a_device = max(1, rows / jax.device_count())
-    needed = rows_a_device * width * (_BYTES_A_STEP * steps + _BYTES_A_CANDIDATE * (1 + candidates))
-    if width * max(2, steps, 1 + candidates) >= 2**31 - 1:
-        problem = "more than 2**31 entries a row"
-    elif needed > (memory := _device_memory()):
-        problem = f"at least {needed / 1e9:.0f} GB, and a device has {memory / 1e9:.0f}"
-    else:
-        return
-    raise ValueError(
-        f"beam_width={width} with {steps_name} = {steps} and batch shape {batch_shape} needs "
-        f"{problem}. Pass a smaller beam_width, or fewer rows at a time."
-    )
-
-
-@functools.cache
-def _device_memory() -> float:
-    if statistics := jax.local_devices()[0].memory_stats():
-        return statistics.get("bytes_limit", math.inf)
-    if os.name == "posix":
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return math.inf
+    row_bytes = width * (_BYTES_A_STEP * steps + _BYTES_A_CANDIDATE * candidates)
+    needed = max(1, rows // jax.device_count()) * row_bytes
+    _checks.memory(search, needed, "Pass a smaller beam_width, or fewer rows at a time.")

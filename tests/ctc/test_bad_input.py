@@ -140,3 +140,13 @@ def test_a_wide_integer_in_a_pytree_is_refused():
     template = {"count": jax.ShapeDtypeStruct((), np.int32)}
     with pytest.raises(ValueError, match=r"state\['count'\] holds 4294967297.*int32"):
         _checks.tree("state", {"count": np.int64(2**32 + 1)}, template, "the cell", "")
+
+
+def test_a_gradient_that_cannot_fit_is_refused():
+    def loss(logits, labels):
+        return jrnn.ctc_loss(logits, labels, implementation="scan")
+
+    row = jax.ShapeDtypeStruct((10**7, 3), np.float32), jax.ShapeDtypeStruct((10**6,), np.int32)
+    assert jax.eval_shape(loss, *row).shape == ()
+    with pytest.raises(ValueError, match=r"gradient of ctc_loss .* 120000 GB"):
+        jax.eval_shape(jax.grad(loss), *row)
