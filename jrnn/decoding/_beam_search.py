@@ -5,8 +5,8 @@ of those candidates are kept. A grown prefix that is in the beam already adds it
 entry. No prefix is copied in the loop: each frame notes where its paths came from, and they are
 traced back once a chunk.
 
-On a GPU a frame costs what its kernels take to launch, and XLA makes seven of this one. Gathering
-by a second computed index, or reading one result of a frame in another, would add more.
+On a GPU a frame costs what its kernels take to launch, and XLA makes seven of this one, or
+twelve with an n-gram model. Each further array of computed indices to gather by would add one.
 """
 
 import dataclasses
@@ -21,13 +21,13 @@ from jax import Array, lax
 from jrnn.ctc._frames import log_probabilities, real_steps
 from jrnn.decoding import _ranking
 from jrnn.decoding._beam import Beam, Candidates, Frame, Paths, Trace, grow, stay, where
-from jrnn.decoding._ranking import best, pick
+from jrnn.decoding._ranking import best, pick, shortlist
 from jrnn.decoding._scoring import Weighted
 from jrnn.decoding._stream import NO_LABEL, Progress
 from jrnn.scorers._scorer import LookUpScorer, Scorer
 
 _FEWEST_LOOK_UPS = 32  # labels a frame, with an n-gram model
-_GPU_UNROLL = 8  # frames that share the loop's own kernels
+_GPU_UNROLL = 4  # frames that share the loop's own three kernels; more are slow to compile
 
 _State = tuple[Beam, tuple[Any, ...]]  # and each scorer's states
 
@@ -55,7 +55,8 @@ class BeamSearch:
         unroll = _GPU_UNROLL if _ranking.on_gpu() else 1
         state, notes = lax.scan(self._step, state, frames, unroll=unroll)
         traces, offsets = notes
-        return state, Progress(*_trace_back(traces), score=offsets.sum())
+        origins, emitted = _trace_back(Trace(*jnp.unstack(traces, axis=1)))
+        return state, Progress(origins, emitted, score=offsets.sum())
 
     def finish(self, state: _State) -> tuple[Array, Array]:
         beam, states = state
@@ -69,10 +70,10 @@ class BeamSearch:
         offers = classes, jnp.where(classes == self.blank_id, -jnp.inf, log_probs)
         count = labels_tried(self.width, len(classes), [each.scorer for each in self.scorers])
         if count < len(classes) or not self.scorers:  # `_growths` then needs them in order
-            offers = best(offers[1], count, offers)
+            offers = shortlist(offers[1], count, offers)
         return Frame(log_probs, log_probs[self.blank_id], *offers, is_real)
 
-    def _step(self, state: _State, frame: Frame) -> tuple[_State, tuple[Trace, Array]]:
+    def _step(self, state: _State, frame: Frame) -> tuple[_State, tuple[Array, Array]]:
         """The next state, where its paths came from, and what was taken off its scores."""
         beam, states = state
         stayed, trace = stay(beam, frame)
@@ -95,7 +96,7 @@ class BeamSearch:
         kept = kept._replace(summed=summed, likeliest=lax.stop_gradient(likeliest))
         # Or XLA computes parts of a frame again, in kernels of their own, for the next.
         state, trace = lax.optimization_barrier(((kept, states), trace))
-        return state, (trace, offset)
+        return state, (jnp.stack(trace), offset)  # one array, which one kernel stores
 
     def _growing(self, state: _State, frame: Frame) -> Candidates:
         beam, states = state

@@ -1,6 +1,8 @@
-"""Picks the best few of many scores. All ways of doing so give the same answer."""
+"""Picks the best few of many scores: a NaN first, and of equal scores the earlier.
 
-import math
+On a GPU `lax.top_k` sorts all the scores, so there are two ways round it, with the same answer.
+"""
+
 from typing import Any
 
 import jax
@@ -8,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 _MOST_TO_COUNT = 600
+_GROUP = 8
 
 
 def on_gpu() -> bool:
@@ -17,33 +20,37 @@ def on_gpu() -> bool:
 def best(scores: Array, count: int, items: Any) -> Any:
     """The entries of the pytree `items` that have the `count` highest scores, best first.
 
-    A NaN comes first, and of equal scores the earlier.
+    This is for a loop, where waiting costs more than work. A GPU counts who beats each score all
+    at once, where a sort has dozens of stages.
     """
-    scores = lax.stop_gradient(jnp.where(jnp.isnan(scores), jnp.inf, scores))
-    places = jnp.arange(len(scores), dtype=jnp.int32)
-    if not on_gpu() or len(scores) * count > _MOST_TO_COUNT**2:
+    scores = _comparable(scores)
+    if not on_gpu() or len(scores) > _MOST_TO_COUNT:
         return pick(items, lax.top_k(scores, count)[1])
-    if len(scores) <= _MOST_TO_COUNT:
-        return _by_counting(scores, places, count, items)
+    scores = lax.optimization_barrier(scores)  # or XLA may store all the pairs
+    places, mine, theirs = jnp.arange(len(scores), dtype=jnp.int32), scores[:, None], scores[None]
+    beaten = jnp.where(places[None] < places[:, None], theirs >= mine, theirs > mine)
+    is_at = beaten.sum(axis=1, dtype=jnp.int32)[None] == places[:count, None]
+    return jax.tree.map(lambda leaf: jnp.where(is_at, leaf[None], 0).sum(1, leaf.dtype), items)
 
-    # The best scores lie in the groups that have the best maxima.
-    size = math.isqrt(len(scores) // count)
-    groups = jnp.pad(scores, (0, -len(scores) % size), constant_values=-jnp.inf).reshape(-1, size)
-    numbers = places[: len(groups)]
-    numbers = _by_counting(groups.max(axis=1), numbers, count, numbers)
-    members = (numbers[:, None] * size + places[None, :size]).ravel()
-    return pick(items, _by_counting(groups[numbers].ravel(), members, count, members))
+
+def shortlist(scores: Array, count: int, items: Any) -> Any:
+    """`best` for all frames at once, where work costs more than waiting.
+
+    A GPU sorts only the scores in the groups that have the best maxima.
+    """
+    scores = _comparable(scores)
+    if not on_gpu() or len(scores) < 2 * _GROUP * count:
+        return pick(items, lax.top_k(scores, count)[1])
+    groups = jnp.pad(scores, (0, -len(scores) % _GROUP), constant_values=-jnp.inf)
+    groups = groups.reshape(-1, _GROUP)
+    numbers = jnp.sort(lax.top_k(groups.max(axis=1), count)[1])
+    places = lax.top_k(groups[numbers].ravel(), count)[1]
+    return pick(items, numbers[places // _GROUP] * _GROUP + places % _GROUP)
 
 
 def pick(tree: Any, places: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf[places], tree)
 
 
-def _by_counting(scores: Array, places: Array, count: int, items: Any) -> Any:
-    """Counts who beats each score. A GPU does so at once, where a sort has dozens of stages."""
-    scores = lax.optimization_barrier(scores)  # or XLA may store all the pairs
-    mine, theirs = scores[:, None], scores[None]
-    beaten = jnp.where(places[None] < places[:, None], theirs >= mine, theirs > mine)
-    ranks = beaten.sum(axis=1, dtype=jnp.int32)
-    is_at = ranks[None] == jnp.arange(count, dtype=jnp.int32)[:, None]
-    return jax.tree.map(lambda leaf: jnp.where(is_at, leaf[None], 0).sum(1, leaf.dtype), items)
+def _comparable(scores: Array) -> Array:
+    return lax.stop_gradient(jnp.where(jnp.isnan(scores), jnp.inf, scores))

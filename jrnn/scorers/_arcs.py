@@ -37,13 +37,13 @@ def build_arcs(sources: Any, labels: Any) -> Arcs:
     return Arcs(keys=jnp.asarray(keys), slots=jnp.asarray(slots), seeds=jnp.asarray(seeds))
 
 
-def find_arcs(arcs: Arcs, source: Array, labels: Array) -> Array:
-    """The number of the arc from the state `source` with each label, or `NO_ARC`."""
+def find_arcs(arcs: Arcs, sources: Array, labels: Array) -> Array:
+    """The number of the arc from each state with each label, or `NO_ARC`. The two broadcast."""
     keys, slots = arcs["keys"], arcs["slots"]
-    found = jnp.full_like(labels, NO_ARC)
+    found = jnp.int32(NO_ARC)
     for half in range(2):
-        arc = slots[half, _slot(source, labels, arcs["seeds"][half], slots.shape[1])]
-        found = jnp.where((keys[arc, 0] == source) & (keys[arc, 1] == labels), arc, found)
+        arc = slots[half, _slot(sources, labels, arcs["seeds"][half], slots.shape[1])]
+        found = jnp.where((keys[arc, 0] == sources) & (keys[arc, 1] == labels), arc, found)
     return found
 
 

@@ -67,17 +67,17 @@ def build_model(arpa: Arpa) -> BackOffModel:
 
 def log_probability(model: BackOffModel, history: Array, words: Array) -> Array:
     """Of each word after the history: the longest n-gram's, plus the back-offs of longer ones."""
+    contexts = jnp.expand_dims(history[:-1], range(1, 1 + words.ndim))
+    longer = model["log_probs"][find_arcs(model["arcs"], contexts, words[None])]
     result = model["log_probs"][words]
-    for length in range(len(history) - 1):
-        context = history[length]
-        listed = model["log_probs"][find_arcs(model["arcs"], context, words)]
-        result = jnp.where(listed < jnp.inf, listed, result + model["back_offs"][context])
+    for listed, back_off in zip(longer, model["back_offs"][history[:-1]], strict=True):
+        result = jnp.where(listed < jnp.inf, listed, result + back_off)
     return result
 
 
 def extend(model: BackOffModel, history: Array, word: Array) -> Array:
     """The history after one more word."""
-    longer = find_arcs(model["arcs"], history[:-1], jnp.broadcast_to(word, len(history) - 1))
+    longer = find_arcs(model["arcs"], history[:-1], word)
     return jnp.concatenate([word[None], longer])
 
 

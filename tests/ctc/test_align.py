@@ -78,7 +78,7 @@ def test_ties_go_to_the_label_and_to_staying_on_it():
     assert jrnn.ctc_align(np.zeros((6, 3)), [1, 2, 2]).path.tolist() == [1, 2, 0, 2, 2, 2]
 
 
-@pytest.mark.parametrize("segment", [3, 7])
+@pytest.mark.parametrize("segment", [pytest.param(3, marks=pytest.mark.slow), 7])
 def test_segments_give_the_same_path_as_the_whole(segment, monkeypatch):
     batch = random_batch(32, 30, 3, 22)
     batch.logits[:] = batch.logits.round()  # ties

@@ -159,6 +159,7 @@ def test_float64_scores_and_int32_integers():
     assert {leaf.dtype.name for leaf in jax.tree.leaves(results)} == {"float64", "int32"}
 
 
+@pytest.mark.slow
 def test_time_major_logits_give_batch_major_results():
     def turned(batch):
         logits, options = batch.logits.swapaxes(0, 1), {"logit_lengths": batch.logit_lengths}

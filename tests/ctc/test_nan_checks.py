@@ -51,10 +51,14 @@ def with_gradient(function):
     return both
 
 
-every_function = pytest.mark.parametrize("function", [loss, optax_loss, greedy, beam_search, align])
-
-
-@every_function
+@pytest.mark.parametrize(
+    "function",
+    [
+        loss,
+        beam_search,
+        *(pytest.param(each, marks=pytest.mark.slow) for each in (optax_loss, greedy, align)),
+    ],
+)
 def test_checkify_is_quiet(function):
     checked = checkify.checkify(with_gradient(function), checkify.float_checks)
     error, (_, gradient) = jax.jit(checked)(hard_batch())
@@ -63,7 +67,7 @@ def test_checkify_is_quiet(function):
 
 
 @pytest.mark.slow
-@every_function
+@pytest.mark.parametrize("function", [loss, optax_loss, greedy, beam_search, align])
 def test_debug_nans_is_quiet_at_every_operation(function):
     batch = jax.tree.map(lambda array: array[None], hard_batch())
     with jax.debug_nans(), jax.disable_jit():

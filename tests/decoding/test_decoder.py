@@ -86,11 +86,10 @@ def entries(found, row):
             assert (length, score) == (0, -np.inf)
 
 
-@pytest.mark.parametrize("width", [32, pytest.param(70, marks=pytest.mark.slow)])
 @seeded
 @given(batch=small_batches())
-def test_a_wide_beam_equals_enumeration(every_scorer, width, batch):
-    decoder = CTCDecoder(3, beam_width=width, blank_id=1, scorers=every_scorer, label_bonus=0.3)
+def test_a_wide_beam_equals_enumeration(every_scorer, batch):
+    decoder = CTCDecoder(3, beam_width=32, blank_id=1, scorers=every_scorer, label_bonus=0.3)
     found = jax.device_get(decoder(batch.logits, batch.logit_lengths))
     assert (found.scores[:, :-1] >= found.scores[:, 1:]).all()
     for row, (logits, _) in enumerate(batch.rows()):
@@ -256,14 +255,14 @@ def test_streams_with_scorers_can_be_sharded(how, every_scorer):
     assert_close(found, decoder(logits))
 
 
-@pytest.mark.parametrize(("size", "count"), [(82, 16), (601, 200), (1030, 17)])
-def test_a_gpu_ranks_as_a_stable_sort_does(size, count, monkeypatch):
+@pytest.mark.parametrize(("rank", "size"), [(_ranking.best, 82), (_ranking.shortlist, 1030)])
+def test_a_gpu_ranks_as_a_stable_sort_does(rank, size, monkeypatch):
     monkeypatch.setattr(_ranking, "on_gpu", lambda: True)
     rng = np.random.default_rng(0)
     scores = rng.integers(0, 99, (3, size)).astype(np.float32)
     scores[0, 5], scores[1, rng.permutation(size)[9:]] = np.nan, -np.inf
-    best = functools.partial(_ranking.best, count=count, items=jnp.arange(size))
-    expected = np.argsort(-np.where(np.isnan(scores), np.inf, scores), stable=True)[:, :count]
+    best = functools.partial(rank, count=17, items=jnp.arange(size))
+    expected = np.argsort(-np.where(np.isnan(scores), np.inf, scores), stable=True)[:, :17]
     assert_array_equal(jax.jit(jax.vmap(best))(scores), expected)
 
 

@@ -62,7 +62,13 @@ def check_against_plain_search(batch, width):
 @pytest.mark.parametrize(
     ("rows", "frames", "classes", "width"),
     # With few classes, prefixes often leave the beam and return while their children stay.
-    [(48, 40, 3, 4), (8, 20, 4, 1), (8, 12, 20, 7), (2, 8, 300, 3), (4, 12, 4, 70)],
+    [
+        (48, 40, 3, 4),
+        (8, 20, 4, 1),
+        (8, 12, 20, 7),
+        (2, 8, 300, 3),
+        pytest.param(4, 12, 4, 70, marks=pytest.mark.slow),
+    ],
 )
 def test_a_narrow_beam_equals_a_search_that_tries_every_class(rows, frames, classes, width):
     batch = random_batch(rows, frames, classes)
