@@ -139,6 +139,8 @@ def main():
             cells += [f"{error:.1f}%", time.perf_counter() - start]
         print_row(model, width, weight, *cells, *[""] * (4 - len(cells)))
 
+    seconds, total = sum(map(len, rows)) / 50, sum(len(text.split()) for text in texts)
+    print(f"{len(rows)} utterances, {seconds:.0f} seconds, {total} words")
     start_table("model", "width", "weight", "jrnn", "s", "peer", "s")
     measure("none, greedy", 1, "", with_jrnn(tokens, None, []))
     measure("none", options.widths[0], "", with_jrnn(tokens, options.widths[0], []))
