@@ -1,0 +1,44 @@
+"""Calling the user's `join`: on safe inputs, and with its result checked."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jrnn import _checks
+from jrnn.ctc._frames import real_steps
+
+Join = Callable[[Any, Array, Array], Array]
+
+EXAMPLE = "lambda params, e, p: jnp.tanh(e + p) @ params"
+
+
+def joined(join: Join, params: Any, e: Array, p: Array, classes: int | None = None) -> Array:
+    """The logits `[..., V]`, where V must be `classes` if that is given."""
+    name = "the result of join"
+    logits = join(params, e, p)
+    if not hasattr(logits, "shape"):
+        raise TypeError(f"{name} must be an array of logits, but is {_checks.describe(logits)}.")
+    logits = _checks.floats(name, logits, "Return logits.")
+    _checks.min_rank(name, logits, 1, "[..., V]")
+    leading = jnp.broadcast_shapes(e.shape[:-1], p.shape[:-1])
+    expected = (*leading, logits.shape[-1] if classes is None else classes)
+    because = f"must be {expected} for inputs of shapes {e.shape} and {p.shape}"
+    fix = "Broadcast their leading axes, and count the blank among the classes."
+    _checks.shape(name, logits, expected, because, fix)
+    return logits
+
+
+def fill_padding(vectors: Array, lengths: Array) -> Array:
+    """`vectors [..., T, D]` with each row's first vector in its padding, which gets no gradient.
+
+    Zeros would not do: a joiner that normalises its inputs would turn them into NaN, and that into
+    its weights' gradient. For the same reason an empty row gets distinct positive numbers.
+    """
+    steps, width = vectors.shape[-2:]
+    real = real_steps(steps, lengths)[..., None]
+    ramp = ((1 + jnp.arange(width, dtype=jnp.float32)) / width).astype(vectors.dtype)
+    ramp = jnp.expand_dims(ramp, range(vectors.ndim - 1))
+    first = jnp.where(real[..., :1, :], lax.stop_gradient(vectors[..., :1, :]), ramp)
+    return jnp.where(real, vectors, first)

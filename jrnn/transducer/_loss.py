@@ -1,0 +1,204 @@
+"""`rnnt_loss` and `rnnt_joint_loss`: check, choose an implementation, compute.
+
+Both find the log-probabilities of the lattice's edges, each in its own way, and then sum the paths.
+"""
+
+import functools
+from typing import Any, NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jrnn import _checks, _dispatch
+from jrnn._errors import ShapeError
+from jrnn.ctc._arguments import (
+    Frames,
+    Integers,
+    check_blank,
+    check_labels,
+    check_lengths,
+    check_sequences,
+)
+from jrnn.ctc._frames import real_steps
+from jrnn.ctc._rows import map_rows
+from jrnn.transducer import _edges, _joiner, _lattice, _tiles
+from jrnn.transducer._edges import Edges
+
+
+def rnnt_loss(
+    logits: ArrayLike,
+    labels: Integers,
+    *,
+    logit_lengths: Integers | None = None,
+    label_lengths: Integers | None = None,
+    blank_id: int = 0,
+    implementation: _dispatch.Implementation | None = None,
+) -> Array:
+    """The transducer (RNN-T) loss of each row.
+
+    `loss = -log(sum of the probabilities of all paths that emit the labels)`. On frame t with n
+    labels behind it, a path either emits the next label and stays on that frame, or emits the
+    blank and moves on to the next. It ends with a blank at the last frame.
+
+    Args:
+        logits: Scores `[B, T, N + 1, V]`, with any number of batch axes. Log-softmax is applied
+            inside, so log-probabilities serve too. A class at -inf is forbidden.
+        labels: Integers `[B, N]`, each a class other than the blank.
+        logit_lengths: The number of real frames in each row, `[B]`. None means T. Anything may
+            stand in the padding.
+        label_lengths: The number of real labels in each row, `[B]`. None means N.
+        blank_id: The blank's class. A negative one counts from the end.
+        implementation: `"scan"`, `"pallas"` (the kernel), or None for the kernel where it applies.
+
+    Returns:
+        The losses `[B]`, in float32, or in float64 for float64 logits. A row with no possible path
+        is +inf, and one with a bad traced length or label is NaN. Neither adds to the gradient.
+
+    Raises:
+        ShapeError: If the shapes don't agree.
+        ValueError: If a concrete length or label is out of range, or a label is the blank.
+        UnsupportedError: If `implementation="pallas"` can't serve the call.
+
+    Examples:
+        >>> logits = jnp.zeros((2, 4, 3, 5))
+        >>> losses = jrnn.rnnt_loss(logits, [[1, 2], [2, 0]], label_lengths=[2, 1])
+        >>> [round(loss, 3) for loss in losses.tolist()]
+        [7.354, 6.661]
+    """
+    logits = _checks.floats("logits", logits)
+    _checks.min_rank("logits", logits, 3, "[..., T, N + 1, V]")
+    rows = _check_rows(logits.shape, labels, logit_lengths, label_lengths, blank_id)
+    _choose("rnnt_loss", logits.shape, implementation)
+    lengths = rows.logit_lengths, rows.label_lengths
+    edges = _logit_edges(logits, rows.next_labels, *lengths, blank_id=rows.blank_id)
+    return _checks.spoil_rows(_lattice.loss(edges, *lengths), rows.valid)
+
+
+def rnnt_joint_loss(
+    join: _joiner.Join,
+    params: Any,
+    encoded: ArrayLike,
+    predicted: ArrayLike,
+    labels: Integers,
+    *,
+    logit_lengths: Integers | None = None,
+    label_lengths: Integers | None = None,
+    blank_id: int = 0,
+    implementation: _dispatch.Implementation | None = None,
+) -> Array:
+    """`rnnt_loss` of the joiner's logits, without the memory to hold them all.
+
+    It equals `rnnt_loss(join(params, encoded[:, :, None], predicted[:, None]), labels)`. The logits
+    are made one tile at a time, and made again for the gradient. Tiles that are all padding are
+    skipped. Gradients reach `params`, `encoded`, `predicted` and whatever `join` closes over.
+
+    Args:
+        join: `join(params, e, p)` gives logits `[..., V]` for `e [..., E]` and `p [..., P]`, whose
+            leading axes broadcast. It must treat each pair of vectors alone, and all pairs alike.
+        params: Anything. It is handed to `join`.
+        encoded: The encoder's output `[B, T, E]`, with any number of batch axes.
+        predicted: The predictor's output before any label, then after each: `[B, N + 1, P]`.
+        labels: Integers `[B, N]`, each a class other than the blank.
+        logit_lengths: The number of real frames in each row, `[B]`. None means T. Anything may
+            stand in the padding of `encoded` and of `predicted`.
+        label_lengths: The number of real labels in each row, `[B]`. None means N.
+        blank_id: The blank's class. A negative one counts from the end.
+        implementation: `"scan"`, `"pallas"` (the kernel), or None for the kernel where it applies.
+
+    Returns:
+        The losses `[B]`, as from `rnnt_loss`, which also lists the errors.
+
+    Examples:
+        >>> def join(weights, e, p):
+        ...     return jnp.tanh(e + p) @ weights
+        >>> encoded, predicted = jnp.ones((1, 4, 8)), jnp.ones((1, 3, 8))
+        >>> losses = jrnn.rnnt_joint_loss(join, jnp.zeros((8, 5)), encoded, predicted, [[1, 2]])
+        >>> round(losses.item(), 3)
+        7.354
+    """
+    _checks.function("join", join, _joiner.EXAMPLE)
+    encoded, predicted = _checks.floats("encoded", encoded), _checks.floats("predicted", predicted)
+    _checks.min_rank("encoded", encoded, 2, "[..., T, E]")
+    _checks.min_rank("predicted", predicted, 2, "[..., N + 1, P]")
+    batch_shape = encoded.shape[:-2]
+    because = f"encoded has batch shape {batch_shape}"
+    _checks.shape("predicted", predicted, batch_shape + predicted.shape[-2:], because)
+
+    checked_join = functools.partial(_joiner.joined, join, params)
+    e, p = (jax.ShapeDtypeStruct((1, 1, 1, 1, x.shape[-1]), x.dtype) for x in (encoded, predicted))
+    one_node = jax.eval_shape(checked_join, e, p)
+    shape = (*encoded.shape[:-1], predicted.shape[-2], one_node.shape[-1])
+    names = {"frames_of": "encoded", "counts_of": "predicted"}
+    rows = _check_rows(shape, labels, logit_lengths, label_lengths, blank_id, **names)
+    _choose("rnnt_joint_loss", shape, implementation)
+
+    lengths = rows.logit_lengths, rows.label_lengths
+    edges = _tiles.joint_edges(
+        checked_join, one_node, encoded, predicted, rows.next_labels, *lengths, rows.blank_id
+    )
+    return _checks.spoil_rows(_lattice.loss(edges, *lengths), rows.valid)
+
+
+class _Rows(NamedTuple):
+    """Checked arguments. A row with a bad traced value is not `valid`, and has lengths 0."""
+
+    next_labels: Array  # [..., N + 1]: the labels, and one of padding
+    logit_lengths: Array
+    label_lengths: Array
+    blank_id: int  # counted from the start
+    valid: Array | None
+
+
+def _check_rows(
+    shape: _checks.Shape,
+    labels: Integers,
+    logit_lengths: Integers | None,
+    label_lengths: Integers | None,
+    blank_id: int,
+    frames_of: str = "logits",
+    counts_of: str = "logits",
+) -> _Rows:
+    """Checks against the logits' `shape`, whose T and N + 1 come from the arguments named."""
+    *batch_shape, steps, counts, classes = shape
+    if classes == 0:
+        raise ShapeError(f"The logits have shape {shape}, but their last axis must hold the blank.")
+    labels = check_sequences("labels", labels, tuple(batch_shape), like=frames_of)
+    if counts != labels.shape[-1] + 1:
+        raise ShapeError(
+            f"labels has shape {labels.shape}, so {counts_of} needs {labels.shape[-1] + 1} entries "
+            f"on its second-to-last axis, but has {counts}. Give the predictor the blank's class "
+            "first, then the labels."
+        )
+    lengths, valid = check_lengths("logit_lengths", logit_lengths, shape[:-2], of=frames_of)
+    # CTC's check reads nothing of its logits but their shape.
+    like_ctc = cast(Array, jax.ShapeDtypeStruct((*batch_shape, steps, classes), jnp.float32))
+    frames = Frames(like_ctc, lengths, check_blank(blank_id, classes), valid)
+    frames, (ids, label_lengths) = check_labels(frames, labels, label_lengths)
+    ids = jnp.pad(ids, [(0, 0)] * len(batch_shape) + [(0, 1)])
+    return _Rows(ids, frames.lengths, label_lengths, frames.blank_id, frames.valid)
+
+
+def _choose(operation: str, shape: _checks.Shape, requested: str | None) -> None:
+    _dispatch.choose(
+        operation,
+        layer=None,
+        shape=shape,
+        requested=requested,
+        reason=lambda: "the transducer loss has no kernel",
+        expects_kernel=False,
+    )
+
+
+@functools.partial(jax.jit, static_argnames="blank_id")
+def _logit_edges(
+    logits: Array, next_labels: Array, logit_lengths: Array, label_lengths: Array, *, blank_id: int
+) -> Edges:
+    def row(logits: Array, next_labels: Array, logit_length: Array, label_length: Array) -> Edges:
+        frames, counts, _ = logits.shape
+        real = real_steps(frames, logit_length), real_steps(counts, label_length + 1)
+        return _edges.from_logits(logits, next_labels, *real, blank_id)
+
+    arrays = logits, next_labels, logit_lengths, label_lengths
+    return map_rows(_edges.recomputed(row), *arrays, batch_rank=logit_lengths.ndim)

@@ -1,0 +1,180 @@
+"""The lattice's edges straight from the joiner's inputs, one tile of nodes at a time.
+
+A tile is some rows by some frames by some label counts. Its logits are reduced to two numbers a
+node and dropped, and the backward pass joins it again. JAX differentiates the loops itself, so
+gradients reach whatever `join` closes over, to any order.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+from jrnn import _checks, _platform
+from jrnn.ctc._frames import real_steps, result_type
+from jrnn.recurrence._devices import varying_alike
+from jrnn.transducer import _edges
+from jrnn.transducer._edges import Edges
+from jrnn.transducer._groups import Groups
+from jrnn.transducer._joiner import fill_padding
+
+# A tile holds 1 / _TILES of a device's logits, but no more or fewer numbers than these. A GPU
+# waits for the host at each tile, so it needs large ones to stay busy.
+_TILES = 64
+_LARGEST, _SMALLEST_ON_GPU, _SMALLEST = 2**26, 2**24, 2**18
+
+
+class _Tile(NamedTuple):
+    rows: int  # of each group
+    frames: int
+    counts: int
+
+
+class _Side(NamedTuple):
+    """What the nodes of one frame share, or those of one label count: all `[G, R, steps, ...]`."""
+
+    vectors: Array
+    real: Array
+    next_labels: Any  # None for frames
+
+
+def joint_edges(
+    join: Callable[[Array, Array], Array],
+    one_node: jax.ShapeDtypeStruct,
+    encoded: Array,
+    predicted: Array,
+    next_labels: Array,
+    logit_lengths: Array,
+    label_lengths: Array,
+    blank_id: int,
+) -> Edges:
+    """The edges of checked inputs. `one_node` is the type of the logits of a single node."""
+    arrays = encoded, predicted, next_labels, logit_lengths, label_lengths
+    groups = Groups.of(logit_lengths.shape, *arrays)
+    encoded, predicted, next_labels, logit_lengths, label_lengths = map(groups.split, arrays)
+    whole = _Tile(encoded.shape[1], encoded.shape[2], predicted.shape[2])
+    # The joiner's hidden layer is taken to be as wide as its inputs.
+    widths = one_node.shape[-1], encoded.shape[-1], predicted.shape[-1]
+    tile = _choose_tile(whole, widths, groups.on_one_device)
+
+    counts = jnp.where(logit_lengths > 0, label_lengths + 1, 0)
+    sides = (
+        _padded_side(encoded, logit_lengths, None, tile.rows, tile.frames),
+        _padded_side(predicted, counts, next_labels, tile.rows, tile.counts),
+    )
+
+    def compute(frames: _Side, counts: _Side) -> Edges:
+        logits = join(frames.vectors[..., :, None, :], counts.vectors[..., None, :, :])
+        return _edges.from_logits(logits, counts.next_labels, frames.real, counts.real, blank_id)
+
+    if tile == whole:
+        edges = compute(*sides)
+    else:
+        # The outer checkpoint keeps the branch from saving the joiner's weights for every tile.
+        # The inner one keeps the second join and its gradient in one branch, where XLA fuses them.
+        recomputed = functools.partial(_edges.recomputed, prevent_cse=False)
+        unless_padding = functools.partial(_unless_padding, recomputed(compute), one_node)
+        edges = _map_tiles(recomputed(unless_padding), tile, *sides)
+    return Edges(*(groups.merge(_resize(each, (groups.count, *whole))) for each in edges))
+
+
+def _choose_tile(whole: _Tile, widths: _checks.Shape, groups_on_device: int) -> _Tile:
+    """A tile of about the lattice's proportions, or of several whole lattices."""
+    if _checks.is_symbolic(whole, widths):
+        return _Tile(1, 128, 32)
+    width, all_nodes = max(widths) * groups_on_device, math.prod(whole)
+    smallest = _SMALLEST_ON_GPU if _platform.on_gpu() else _SMALLEST
+    nodes = max(1, min(max(all_nodes * width // _TILES, smallest), _LARGEST) // width)
+    if all_nodes <= nodes:
+        return whole
+    counts = _even_part(whole.counts, min(nodes, math.isqrt(nodes * whole.counts // whole.frames)))
+    frames = _even_part(whole.frames, nodes // counts)
+    return _Tile(_even_part(whole.rows, nodes // (frames * counts)), frames, counts)
+
+
+def _even_part(size: int, limit: int) -> int:
+    """The size of the fewest equal parts, none over `limit`, that cover `size`."""
+    return math.ceil(size / math.ceil(size / max(limit, 1)))
+
+
+@functools.partial(jax.jit, static_argnames=("rows", "steps"), inline=True)
+def _padded_side(
+    vectors: Array, lengths: Array, next_labels: Array | None, rows: int, steps: int
+) -> _Side:
+    """Pads to whole tiles of `rows` by `steps`."""
+
+    def pad(array: Array) -> Array:
+        sizes = zip(array.shape, (1, max(rows, 1), max(steps, 1), 1), strict=False)
+        return _resize(array, [(size + part - 1) // part * part for size, part in sizes])
+
+    vectors, lengths, next_labels = jax.tree.map(pad, (vectors, lengths, next_labels))
+    return _Side(fill_padding(vectors, lengths), real_steps(vectors.shape[2], lengths), next_labels)
+
+
+def _resize(array: Array, shape: Sequence[int]) -> Array:
+    """Cuts each axis short, or pads its end with zeros."""
+    ends = [(0, new - old, 0) for new, old in zip(shape, array.shape, strict=True)]
+    return lax.pad(array, np.zeros((), array.dtype), ends)
+
+
+def _map_tiles(function: Callable[..., Edges], tile: _Tile, frames: _Side, counts: _Side) -> Edges:
+    def over_frames(sides: tuple[_Side, _Side]) -> Edges:
+        frames, counts = sides
+        return _map_parts(lambda part: over_counts(part, counts), frames, tile.frames, 2, 2)
+
+    def over_counts(frames: _Side, counts: _Side) -> Edges:
+        return _map_parts(lambda part: function(frames, part), counts, tile.counts, 2, 3)
+
+    return _map_parts(over_frames, (frames, counts), tile.rows, 1, 1)
+
+
+def _map_parts(
+    function: Callable[[Any], Edges], arrays: Any, size: int, in_axis: int, out_axis: int
+) -> Edges:
+    """Cuts `in_axis` into parts of `size`, and concatenates their results along `out_axis`."""
+
+    def cut(array: Array) -> Array:
+        before, (length, *after) = array.shape[:in_axis], array.shape[in_axis:]
+        return jnp.moveaxis(array.reshape(*before, length // size, size, *after), in_axis, 0)
+
+    def concatenate(parts: Array) -> Array:
+        return lax.collapse(jnp.moveaxis(parts, 0, out_axis), out_axis, out_axis + 2)
+
+    return jax.tree.map(concatenate, lax.map(function, jax.tree.map(cut, arrays)))
+
+
+def _unless_padding(
+    compute: Callable[..., Edges], one_node: jax.ShapeDtypeStruct, frames: _Side, counts: _Side
+) -> Edges:
+    real = frames.real[..., :, None] & counts.real[..., None, :]
+    is_needed = _any(real)
+    # Under shard_map all devices must take the same branch: the joiner's gradient is summed in it.
+    if axes := _varying_axes(real):
+        is_needed = lax.pmax(is_needed.astype(jnp.int32), axes) > 0
+
+    # Both branches must vary over the same devices, those of what join closes over included.
+    dtype = result_type(one_node.dtype)
+    like_join = lax.pcast(jnp.zeros((), dtype), _varying_axes(one_node), to="varying")
+    zeros, *_ = varying_alike((jnp.zeros_like(real, dtype), like_join, frames, counts))
+    return lax.cond(is_needed, lambda: compute(frames, counts), lambda: Edges(zeros, zeros))
+
+
+@custom_vmap
+def _any(flags: Array) -> Array:
+    """Looks across `vmap`'s axes too. A condition for each example would run both branches."""
+    return flags.any()
+
+
+@_any.def_vmap
+def _any_of_examples(size: int, is_mapped: list[bool], flags: Array) -> tuple[Array, bool]:
+    return _any(flags), False
+
+
+def _varying_axes(array: Array | jax.ShapeDtypeStruct) -> tuple[str, ...]:
+    return tuple(sorted(jax.typeof(array).manual_axis_type.varying))

@@ -1,0 +1,144 @@
+"""`rnnt_joint_loss`, against joining whole."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import jrnn
+from jrnn.transducer import _tiles
+from tests.support import assert_close
+
+B, T, N, D, V = 5, 5, 2, 4, 3
+RANDOM = np.random.default_rng(0)
+LABELS = RANDOM.integers(1, V, (B, N))
+LENGTHS = {"logit_lengths": np.int32([5, 1, 0, 2, 4]), "label_lengths": np.int32([2, 2, 0, 1, 0])}
+FLOATS = [
+    RANDOM.standard_normal(shape, np.float32) for shape in [(D, V), (D,), (B, T, D), (B, N + 1, D)]
+]
+
+
+def join(weights, e, p):
+    """NaN for vectors whose entries are all equal, such as zeros."""
+    return jnp.tanh(e / e.std(axis=-1, keepdims=True) + p / p.std(axis=-1, keepdims=True)) @ weights
+
+
+def whole_loss(join, params, encoded, predicted, labels, **options):
+    logits = join(params, encoded[..., :, None, :], predicted[..., None, :, :])
+    return jrnn.rnnt_loss(logits, labels, **options)
+
+
+def step(loss, weights, closed_over, encoded, predicted):
+    def total(weights, closed_over, *vectors):
+        def scaled(weights, e, p):
+            return join(weights * closed_over[:, None], e, p)
+
+        losses = loss(scaled, weights, *vectors, LABELS, **LENGTHS)
+        return losses @ jnp.arange(1.0, B + 1), losses
+
+    return jax.grad(total, range(4), has_aux=True)(weights, closed_over, encoded, predicted)
+
+
+def test_equals_joining_whole_whatever_the_padding_holds(tile):
+    tile(2, 2, 2)
+    weights, closed_over, encoded, predicted = (each.copy() for each in FLOATS)
+    for row, (frames, count) in enumerate(zip(*LENGTHS.values(), strict=True)):
+        encoded[row, frames:] = predicted[row, count + 1 if frames else 0 :] = np.nan
+    tiled = jax.jit(functools.partial(step, jrnn.rnnt_joint_loss))
+    expected = jax.jit(functools.partial(step, whole_loss))(*FLOATS)
+    assert_close(tiled(weights, closed_over, encoded, predicted), expected)
+
+
+def test_tiles_that_are_all_padding_are_skipped(tile):
+    tile(1, 2, 2)
+    calls = []
+
+    def counted(*arguments):
+        jax.debug.callback(lambda: calls.append(None))
+        return join(*arguments)
+
+    losses = jax.jit(
+        lambda: jrnn.rnnt_joint_loss(counted, FLOATS[0], *FLOATS[2:], LABELS, **LENGTHS)
+    )()
+    jax.effects_barrier()
+    assert np.isfinite(losses).all()
+    assert len(calls) == 3 * 2 + 1 * 2 + 0 + 1 * 1 + 2 * 1
+
+
+def test_chosen_tiles_are_bounded_and_few():
+    for *sizes, width in (2 ** RANDOM.uniform(0, [7, 12, 10, 15], (300, 4))).astype(int).tolist():
+        tile = _tiles._choose_tile(_tiles._Tile(*sizes), (width,), 1)
+        tiles = math.prod(-(-size // part) for size, part in zip(sizes, tile, strict=True))
+        assert all(1 <= part <= size for size, part in zip(sizes, tile, strict=True))
+        assert math.prod(tile) * width <= 2**26
+        assert tiles <= 4 * max(64, math.prod(sizes) * width / 2**26)
+        assert tiles * math.prod(tile) <= 1.5 * math.prod(sizes)
+
+
+@pytest.mark.slow
+def test_needs_under_a_tenth_of_the_logits_memory():
+    rows, frames, labels, classes, width = 16, 600, 150, 4096, 512
+
+    def total(floats, labels, lengths):
+        def join(weights, e, p):
+            return jnp.tanh(e + p) @ weights
+
+        return jrnn.rnnt_joint_loss(join, *floats, labels, logit_lengths=lengths).sum()
+
+    shapes = [(width, classes), (rows, frames, width), (rows, labels + 1, width)]
+    floats = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+    integers = np.ones((rows, labels), int), np.full(rows, frames)
+    compiled = jax.jit(jax.grad(total)).lower(floats, *integers).compile()
+    logit_bytes = 4 * rows * frames * (labels + 1) * classes
+    assert compiled.memory_analysis().temp_size_in_bytes < logit_bytes / 10
+
+
+@pytest.mark.slow
+def test_exports_for_any_size():
+    def loss(encoded, predicted, labels):
+        return jrnn.rnnt_joint_loss(join, FLOATS[0], encoded, predicted, labels)
+
+    arguments = *FLOATS[2:], np.int32(LABELS)
+    shapes = jax.export.symbolic_args_specs(arguments, ("b, t, _", "b, n + 1, _", "b, n"))
+    exported = jax.export.export(jax.jit(loss))(*shapes)
+    assert_close(exported.call(*arguments), jax.jit(loss)(*arguments))
+
+
+@pytest.mark.slow
+def test_a_bad_traced_label_spoils_its_row_alone():
+    loss = jax.jit(functools.partial(jrnn.rnnt_joint_loss, join, FLOATS[0], *FLOATS[2:]))
+    losses = loss(np.concatenate([[[1, V]], LABELS[1:]]))
+    assert_array_equal(losses, [np.nan, *loss(LABELS)[1:]])
+
+
+def arguments(**changes):
+    names = "join", "params", "encoded", "predicted", "labels"
+    return dict(zip(names, (join, FLOATS[0], *FLOATS[2:], LABELS), strict=True)) | changes
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"join": None}, TypeError, "join must be a function"),
+        ({"join": lambda w, e, p: (e, p)}, TypeError, "result of join must be an array"),
+        ({"join": lambda w, e, p: (e + p).sum(-1)}, jrnn.ShapeError, "result of join has shape"),
+        ({"join": lambda w, e, p: e @ w}, jrnn.ShapeError, "result of join has shape"),
+        ({"encoded": np.ones(D)}, jrnn.ShapeError, "encoded has shape"),
+        ({"predicted": np.ones((1, N + 1, D))}, jrnn.ShapeError, "encoded has batch shape"),
+        ({"predicted": np.ones((B, N, D))}, jrnn.ShapeError, "predicted needs 3 .* but has 2"),
+        ({"logit_lengths": [6] * B}, ValueError, "the padded length of encoded"),
+        ({"labels": LABELS + V}, ValueError, "labels must be between 0 and 2"),
+    ],
+)
+def test_bad_input_is_refused_by_name(change, error, message):
+    with pytest.raises(error, match=message):
+        jax.eval_shape(lambda: jrnn.rnnt_joint_loss(**arguments(**change)))
+
+
+def test_explain():
+    (decision,) = jrnn.explain(jrnn.rnnt_joint_loss, **arguments())
+    assert (decision.operation, decision.shape) == ("rnnt_joint_loss", (B, T, N + 1, V))

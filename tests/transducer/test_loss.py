@@ -1,0 +1,217 @@
+"""`rnnt_loss` and its derivatives, against answers found in other ways."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import checkify
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jrnn
+from tests.ctc.batches import Batch
+from tests.support import assert_close
+from tests.transducer.oracles import every_path, forward_backward, on_batch
+
+EXACT = 1e-5  # no matmul is involved, so a GPU gets no allowance
+
+
+def random_batch(rows=4, frames=4, labels=3, classes=3, *, seed=0, scale=2, blank_id=0):
+    """A full first row, then ragged ones, with NaN and bad labels as padding."""
+    rng = np.random.default_rng(seed)
+    logit_lengths = np.int32([frames, *rng.integers(1, frames + 1, rows - 1)])
+    label_lengths = np.int32([labels, *rng.integers(0, labels + 1, rows - 1)])
+    logits = scale * rng.standard_normal((rows, frames, labels + 1, classes), np.float32)
+    ids = (rng.integers(1, classes, (rows, labels), np.int32) + blank_id) % classes
+    for row, count in enumerate(label_lengths):
+        logits[row, logit_lengths[row] :] = logits[row, :, count + 1 :] = np.nan
+        ids[row, count:] = 99
+    return Batch(logits, ids, logit_lengths, label_lengths)
+
+
+@functools.partial(jax.jit, static_argnames="blank_id")
+def loss_and_gradient(batch, weights=None, blank_id=0):
+    losses, pull_back = jax.vjp(
+        lambda x: batch._replace(logits=x).call(jrnn.rnnt_loss, blank_id=blank_id), batch.logits
+    )
+    return losses, *pull_back(jnp.ones_like(losses) if weights is None else weights)
+
+
+def test_equals_enumeration_with_forbidden_classes_and_empty_rows():
+    seen = []
+    for seed in range(60):
+        batch, rng = random_batch(seed=seed), np.random.default_rng(seed)
+        batch.logits[rng.random(batch.logits.shape) < seed % 4 / 6] = -np.inf
+        batch.logit_lengths[3] *= seed % 5 > 0
+        losses, gradient = loss_and_gradient(batch)
+        expected_losses, expected = on_batch(every_path, batch)
+        assert_allclose(losses, expected_losses, rtol=EXACT, atol=1e-6)
+        assert_allclose(gradient, expected, atol=EXACT)
+        assert (losses >= 0).all()
+        assert not np.asarray(gradient)[np.isnan(batch.logits)].any()
+        seen += list(expected_losses)
+    assert {0, np.inf} < set(seen)
+
+
+def test_long_rows_keep_their_digits_and_repeat_exactly():
+    batch = random_batch(1, 1000, 300, 4, scale=5, blank_id=3)
+    result = loss_and_gradient(batch, blank_id=-1)
+    assert_close(result, on_batch(forward_backward, batch, 3), EXACT)
+    assert_array_equal(loss_and_gradient(batch, blank_id=-1)[1], result[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "loss_dtype", "limits"),
+    [(jnp.bfloat16, np.float32, (EXACT, 2**-8)), (np.float64, np.float64, (1e-13, 1e-13))],
+)
+def test_other_types(dtype, loss_dtype, limits):
+    batch = random_batch()
+    batch = batch._replace(logits=batch.logits.astype(dtype))
+    with jax.enable_x64(dtype == np.float64):
+        result = loss_and_gradient(batch)
+    assert [each.dtype for each in result] == [loss_dtype, dtype]
+    for each in zip(result, on_batch(every_path, batch), limits, strict=True):
+        assert_close(*each)
+
+
+@pytest.mark.slow
+def test_lists_and_any_number_of_batch_axes():
+    batch = random_batch()
+    expected = on_batch(every_path, batch)[0]
+    one = Batch(*(array[1].tolist() for array in batch))
+    assert_close(one.call(jrnn.rnnt_loss), expected[1], EXACT)
+    square = Batch(*(array.reshape(2, 2, *array.shape[1:]) for array in batch))
+    assert_close(square.call(jrnn.rnnt_loss), expected.reshape(2, 2), EXACT)
+
+
+@pytest.mark.parametrize("mask", [-1e9, np.finfo(np.float32).min])
+def test_a_hugely_negative_logit_acts_like_a_forbidden_class(mask):
+    batch = random_batch()
+    batch.logits[0, 1, 1, 0] = batch.logits[0, 2, 0, 1:] = mask
+    assert_close(loss_and_gradient(batch), on_batch(every_path, batch), EXACT)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        *[("logits", poison) for poison in (np.nan, np.inf)],
+        *[("logit_lengths", length) for length in (-1, 5)],
+        *[("label_lengths", length) for length in (-1, 4, 2**31 - 1)],
+        *[("labels", label) for label in (-1, 0, 3)],
+    ],
+)
+def test_a_bad_traced_value_spoils_its_row_alone(field, value):
+    batch = random_batch()
+    clean = loss_and_gradient(batch)
+    getattr(batch, field).flat[0] = value
+    losses, gradient = jax.device_get(loss_and_gradient(batch))
+    assert np.isnan(losses[0])
+    assert np.isnan(gradient[0]).any() if field == "logits" else not gradient[0].any()
+    assert_array_equal(losses[1:], clean[0][1:])
+    assert_array_equal(gradient[1:], clean[1][1:])
+
+
+def hard_batch():
+    """Padding, a forbidden class, a node that forbids all, and a row with no path."""
+    batch = random_batch()
+    batch.logits[0, 0, 0, 0] = batch.logits[0, 2, 1] = batch.logits[1, 0, 0] = -np.inf
+    return batch
+
+
+@pytest.mark.slow
+def test_an_impossible_row_has_no_gradient_whatever_its_cotangent():
+    losses, gradient = loss_and_gradient(hard_batch(), np.float32([1, np.nan, 1, 1]))
+    assert losses[1] == np.inf
+    assert_array_equal(gradient[1], 0)
+
+
+@pytest.mark.slow
+def test_no_nan_is_made_on_good_input():
+    batch = hard_batch()
+    batch.logits[np.isnan(batch.logits)] = 0
+    error, result = jax.jit(checkify.checkify(loss_and_gradient, checkify.float_checks))(batch)
+    assert error.get() is None
+    assert np.isfinite(result[1]).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "lengths", "expected"),
+    [
+        ((0, 4, 3, 3), [], []),
+        ((2, 0, 2, 3), [0, 1], [0, np.inf]),
+        ((1, 2, 1, 3), [0], [2 * np.log(3)]),
+        ((1, 2, 3, 1), [0], [0]),
+    ],
+    ids=["no rows", "no frames", "no labels", "only the blank"],
+)
+def test_empty_axes(shape, lengths, expected):
+    labels, logits = np.ones((shape[0], shape[2] - 1), np.int32), np.zeros(shape, np.float32)
+
+    def joint(encoded):
+        arguments = lambda _, e, p: e + p, None, encoded, logits.sum(axis=1), labels
+        return jrnn.rnnt_joint_loss(*arguments, label_lengths=lengths)
+
+    losses, gradient = loss_and_gradient(Batch(logits, labels, None, np.int32(lengths)))
+    assert_allclose(losses, expected, rtol=EXACT)
+    assert_allclose(jax.jit(joint)(logits.sum(axis=2)), expected, rtol=EXACT)
+    assert np.isfinite(gradient).all()
+
+
+@pytest.mark.slow
+def test_forward_mode_and_second_derivatives():
+    batch = hard_batch()
+    direction = np.random.default_rng(1).standard_normal(batch.logits.shape, np.float32)
+
+    def squared(logits):
+        losses = batch._replace(logits=logits).call(jrnn.rnnt_loss)
+        return (jnp.where(losses == jnp.inf, 0, losses) ** 2).sum() / 2
+
+    def exact_gradient(step):
+        moved = batch._replace(logits=batch.logits + step * direction.astype(float))
+        losses, gradient = on_batch(every_path, moved)
+        return np.nan_to_num(losses, posinf=0)[:, None, None, None] * gradient
+
+    slope = jax.value_and_grad(lambda logits: jax.jvp(squared, (logits,), (direction,))[1])
+    curvature = (exact_gradient(1e-5) - exact_gradient(-1e-5)) / 2e-5
+    expected = (exact_gradient(0) * direction).sum(), curvature
+    assert_close(jax.jit(slope)(batch.logits), expected, EXACT)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"logits": np.zeros((4, 3))}, jrnn.ShapeError, r"logits .* T, N \+ 1, V"),
+        ({"logits": np.zeros((4, 4, 3, 3))}, jrnn.ShapeError, "logits needs 4 .* but has 3"),
+        ({"logits": np.zeros((4, 4, 4, 0))}, jrnn.ShapeError, "must hold the blank"),
+        ({"logits": np.zeros((4, 4, 4, 3), int)}, TypeError, "logits must be floating"),
+        ({"labels": np.ones((3, 3), int)}, jrnn.ShapeError, "labels has shape"),
+        ({"labels": np.zeros((4, 3), int)}, ValueError, "not the blank"),
+        ({"logit_lengths": [5, 1, 1, 1]}, ValueError, "logit_lengths must be between 0 and 4"),
+        ({"label_lengths": [4, 1, 1, 1]}, ValueError, "label_lengths must be between 0 and 3"),
+        ({"blank_id": 3}, ValueError, "blank_id must be between"),
+        ({"implementation": "cuda"}, ValueError, "implementation must be one of"),
+        ({"implementation": "pallas"}, jrnn.UnsupportedError, "has no kernel"),
+    ],
+)
+def test_bad_input_is_refused_by_name(change, error, message):
+    with pytest.raises(error, match=message):
+        jrnn.rnnt_loss(**random_batch()._asdict() | change)
+
+
+def test_explain():
+    (decision,) = jrnn.explain(loss_and_gradient, random_batch())
+    assert str(decision) == "rnnt_loss on (4, 4, 4, 3): scan (the transducer loss has no kernel)"
+
+
+@pytest.mark.gpu
+def test_logits_past_two_billion_elements():
+    rows, batch = 66, random_batch(1, 256, 31, 4096)
+    batch = batch._replace(logits=batch.logits.astype(jnp.bfloat16))
+    losses, gradient = loss_and_gradient(Batch(*(jnp.repeat(each, rows, 0) for each in batch)))
+    expected_losses, expected = on_batch(forward_backward, batch)
+    assert gradient.size > 2**31
+    assert_close(losses, expected_losses.repeat(rows), EXACT)
+    assert_close(gradient[-1:], expected, 2**-8)
