@@ -10,6 +10,7 @@ nav:
       - Flax: flax.md
       - CTC: ctc.md
       - Decoding: decoding.md
+      - Transducers: transducers.md
       - Writing a cell: writing-a-cell.md
       - Moving from other libraries: migrating.md
       - Transforms and many devices: devices.md

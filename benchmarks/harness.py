@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 import multiprocessing
 import os
 import statistics
@@ -70,7 +71,7 @@ class Queue(NamedTuple):
     Attributes:
         stall: Queues work that keeps the GPU waiting for some tens of milliseconds.
         is_done: Whether a result of `stall` is ready.
-        wait: Waits for a result of `stall` or of a call.
+        wait: Waits for the result of a call.
     """
 
     stall: Callable[[], Any]
@@ -91,26 +92,24 @@ def jax_queue() -> Queue:
 def both_times(call: Callable[[], Any], queue: Queue) -> tuple[float, float]:
     """The time of one call, and its GPU time, which leaves out the host's cost of making it.
 
-    For the GPU time, 20 calls are queued behind a stall, so that the GPU never waits for the host.
-    It includes the gaps between kernels. For a call of over 2 ms the two times are one.
+    Calls are queued behind a stall, so that the GPU never waits for the host. The GPU time is what
+    each further call adds to the whole, gaps between kernels included. As a difference, it is free
+    of the host's delay in noticing the end. For a call of over 2 ms the two times are one.
     """
 
-    def behind_a_stall() -> float:
-        stalled = queue.stall()
-        for _ in range(_QUEUED):
+    def with_stall(count: int) -> float:
+        start, stalled = time.perf_counter(), queue.stall()
+        for _ in range(count):
             result = call()
-        if queue.is_done(stalled):  # the host was too slow for that
-            queue.wait(result)
-            return call_time
-        queue.wait(stalled)
-        start = time.perf_counter()
+        host_kept_up = not queue.is_done(stalled)
         queue.wait(result)
-        return (time.perf_counter() - start) * 1e3 / _QUEUED
+        return (time.perf_counter() - start) * 1e3 if host_kept_up else math.inf
 
     call_time = milliseconds(call, queue.wait)
     if call_time > 2:
         return call_time, call_time
-    return call_time, statistics.median(behind_a_stall() for _ in range(5))
+    few, many = np.min([(with_stall(1), with_stall(1 + _QUEUED)) for _ in range(7)], axis=0)
+    return call_time, float(many - few) / _QUEUED if math.isfinite(few + many) else call_time
 
 
 def error_meter(actual: Any, expected: Any) -> Callable[[Any, Any], float]:

@@ -226,7 +226,7 @@ def cudnn_job(shape: Shape, cell: str, dtype: str, inference: bool) -> Measure:
         return stream.record_event()
 
     def replay_times(call: Callable[[], Any]) -> tuple[float, float]:
-        queue = Queue(stall, torch.cuda.Event.query, lambda done: (done or stream).synchronize())
+        queue = Queue(stall, torch.cuda.Event.query, lambda _: stream.synchronize())
         return both_times(capture(call).replay, queue)
 
     with torch.cuda.stream(stream):

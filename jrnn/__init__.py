@@ -18,6 +18,7 @@ from jrnn.ctc import (
 )
 from jrnn.decoding import CTCDecoder, Hypotheses, ctc_beam_search, ctc_greedy_decode
 from jrnn.recurrence import Bidirectional, Stack, run
+from jrnn.transducer import RNNTDecoder, rnnt_joint_loss, rnnt_loss
 
 __all__ = [
     "Bidirectional",
@@ -34,6 +35,7 @@ __all__ = [
     "LMUState",
     "LSTMCell",
     "LSTMState",
+    "RNNTDecoder",
     "ShapeError",
     "Stack",
     "UnsupportedError",
@@ -45,6 +47,8 @@ __all__ = [
     "ctc_loss",
     "edit_distance",
     "explain",
+    "rnnt_joint_loss",
+    "rnnt_loss",
     "run",
 ]
 

@@ -203,7 +203,7 @@ def spoil_rows(tree: Any, valid: jax.Array | None) -> Any:
         rows = jnp.expand_dims(valid, range(valid.ndim, leaf.ndim))
         if jnp.issubdtype(leaf.dtype, jnp.floating):
             # NaN is made in the bad rows alone: a constant would set off jax.debug_nans in all.
-            return jnp.where(rows, leaf, jnp.sqrt(rows.astype(leaf.dtype) - 1))
+            return jnp.where(rows, leaf, 0) + jnp.sqrt(rows.astype(leaf.dtype) - 1)
         return jnp.where(rows, leaf, -1) if jnp.issubdtype(leaf.dtype, jnp.signedinteger) else leaf
 
     return jax.tree.map(spoil, tree)

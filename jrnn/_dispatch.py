@@ -24,8 +24,8 @@ class Decision:
     """Which implementation one call takes, and why.
 
     Attributes:
-        operation: `"run"` or `"ctc_loss"`.
-        layer: The layer being run, or None for `ctc_loss`.
+        operation: The function's name, such as `"run"` or `"ctc_loss"`.
+        layer: The layer being run, or None for a loss.
         shape: The shape of the inputs or the logits.
         implementation: `"scan"` or `"pallas"`.
         reason: Why, in words.
@@ -115,7 +115,7 @@ def symbolic_reason(*shapes: tuple[int, ...]) -> str | None:
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Decisions:
-    """Tells which implementation each `run` and `ctc_loss` inside a function takes, and why.
+    """Tells which implementation each `run` and each loss inside a function takes, and why.
 
     The function is traced, never compiled or run, and its arguments are left as they were. That
     holds for a `jax.jit` that has been called before, too. No `FallbackWarning` is given. Inside

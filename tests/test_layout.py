@@ -19,6 +19,7 @@ ORDER = [
     ["jrnn._transforms"],
     ["jrnn.recurrence", "jrnn.ctc", "jrnn.scorers"],
     ["jrnn.decoding"],
+    ["jrnn.transducer"],
     ["jrnn._modules", "jrnn.interop"],
     ["jrnn"],
     ["jrnn.nnx", "jrnn.linen", "jrnn._self_check"],

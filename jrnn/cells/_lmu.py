@@ -139,7 +139,7 @@ class LMUCell(Cell):
 @functools.lru_cache(maxsize=16)
 def _zero_order_hold(order: int, theta: float) -> np.ndarray:
     """`[A B]`, `[order, order + 1]`: one step of `theta dm/dt = a m + b u` with u held still."""
-    from scipy.linalg import expm  # slow to import; it comes with JAX, and works in float64
+    from scipy.linalg import expm  # slow to import, but works in float64
 
     i, j = np.ogrid[:order, :order]
     a = (2 * i + 1) * np.where(i < j, -1.0, (-1.0) ** (i - j + 1))

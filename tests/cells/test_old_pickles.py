@@ -32,7 +32,8 @@ def test_old_layers_equal_new_ones(stored):
 def test_old_cells_run(stored):
     layer = stored["layer"].layers[0]
     params, xs = random_params(layer, 3), normal(2, 5, 3)
-    assert_close(jrnn.run(layer, params, xs), reference.run(layer, params, xs))
+    result = jrnn.run(layer, params, xs, implementation="scan")
+    assert_close(result, reference.run(layer, params, xs))
 
 
 def test_an_old_onnx_import_keeps_its_activation(stored):
