@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jrnn
+from jrnn._dispatch import Implementation
 from pallas_kernels import current_target
 from pallas_kernels.recurrence.planner import NoScheduleError, fastest, use_planner
 from pallas_kernels.recurrence.schedules import SCHEDULES
@@ -52,7 +53,7 @@ def checks() -> Iterator[tuple[str, Callable[[], Outcome]]]:
     )
 
 
-def _lstm(hidden: int, dtype: str, implementation: str) -> Callable[[], Any]:
+def _lstm(hidden: int, dtype: str, implementation: Implementation) -> Callable[[], Any]:
     random, cell = np.random.default_rng(0), jrnn.LSTMCell(hidden)
     shapes = jax.eval_shape(lambda: cell.init(jax.random.key(0), 16))
     params = jax.tree.map(lambda x: random.uniform(-1, 1, x.shape) / np.sqrt(hidden), shapes)
@@ -67,7 +68,7 @@ def _lstm(hidden: int, dtype: str, implementation: str) -> Callable[[], Any]:
     return _compile(jax.grad(loss, (0, 1), has_aux=True), *floats, lengths)
 
 
-def _ctc(implementation: str) -> Callable[[], Any]:
+def _ctc(implementation: Implementation) -> Callable[[], Any]:
     random = np.random.default_rng(0)
     logits = random.standard_normal((BATCH, 3 * STEPS, 32), np.float32)
 
