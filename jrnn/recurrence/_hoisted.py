@@ -19,6 +19,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -84,17 +85,23 @@ class HoistedLoop:
 
     def _value(self, operands: Operands) -> tuple[State, jax.Array]:
         if self.by_gate:
-            return self._forward(operands)[:2]
+            return self._forward(operands, self._advance)[:2]
         # With no gradient to keep anything for, x·W for all steps would be most of the memory.
         return gated_loop(self.cell, self.dtype, operands)
 
     def _value_and_tangent(self, primals: tuple[Operands], tangents: tuple[Operands]) -> Any:
-        state, ys, kept = self._forward(*primals)
+        def advance(*arguments: Any) -> State:
+            """Under differentiation, a `custom_jvp` in the gates gives their value too."""
+            return jax.jvp(self._advance, arguments, arguments)[0]
+
+        state, ys, kept = self._forward(*primals, advance)
         return (state, ys), self._tangent(*primals, *tangents, kept)
 
-    def _forward(self, operands: Operands) -> tuple[State, jax.Array, _Kept]:
+    def _forward(
+        self, operands: Operands, advance: Callable[..., State]
+    ) -> tuple[State, jax.Array, _Kept]:
         params, xs, state, keep, timeline = operands
-        blocks, advance = self._blocks(params), recomputed(self._advance)
+        blocks, advance = self._blocks(params), recomputed(advance)
 
         def step(state: State, inputs: tuple[Blocks, Apart]) -> tuple[State, jax.Array, Any]:
             added, apart = inputs

@@ -309,6 +309,18 @@ def test_the_gradient_of_a_value_that_the_initial_state_closes_over(planned):
     assert_close(gradient(CPU), gradient(PLAIN))
 
 
+def test_a_custom_rule_gives_the_value_under_differentiation(planned):
+    activation = jax.custom_jvp(lambda x: 0 * x)
+    activation.defjvp(lambda x, t: (0 * x[0] + 1, t[0]))
+    cell = planned(jrnn.ElmanCell(H, activation=activation), CPU)
+
+    def mean(params, xs, state):
+        return jrnn.run(cell, params, xs, state, implementation="scan")[1].mean()
+
+    inputs = inputs_for(cell)
+    assert (mean(*inputs), jax.value_and_grad(mean)(*inputs)[0]) == pytest.approx((0, 1))
+
+
 def test_gates_with_no_derivative_still_run(planned):
     cell = jrnn.ElmanCell(H, activation=lambda x: jnp.nextafter(jnp.tanh(x), 0.0))
     inputs = inputs_for(cell)
