@@ -19,7 +19,6 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
