@@ -3,11 +3,13 @@
     git clone https://github.com/cmusphinx/an4
     python examples/speech.py an4
 
-It reports character and word error on the official test set, and draws one utterance's alignment.
+It reports character and word error on the official test set, prints some of the words heard with
+their times and confidences, and draws one utterance's alignment. --lm adds a word n-gram model.
 Checkpoints and the picture go to --output. Run it again after an interruption and it carries on.
 """
 
 import argparse
+import dataclasses
 import re
 import sys
 from pathlib import Path
@@ -30,6 +32,7 @@ AUDIO_FORMATS = ("wav", "flac", "ogg", "sph")
 SAMPLE_RATE, WINDOW, HOP = 16_000, 400, 160  # 25 ms of sound every 10 ms
 BANDS = 24
 STACKED = 4  # windows in one frame of the model
+FRAME_SECONDS = STACKED * HOP / SAMPLE_RATE
 HIDDEN_SIZE, LAYERS = 96, 2
 BATCH_SIZE = 16
 
@@ -252,17 +255,29 @@ def train(model, corpus, steps, folder, save_every):
 # Results
 
 
-@nnx.jit
-def transcribe(model, corpus):
-    """The best labels from each decoder, and the alignment of the true text."""
-    logits, frames = model(corpus), corpus.frame_counts
-    labels = {
-        "greedy": jrnn.ctc_greedy_decode(logits, logit_lengths=frames).labels,
-        "beam": jrnn.ctc_beam_search(logits, beam_width=16, logit_lengths=frames).labels[:, 0],
+def make_decoders(language_model, weight):
+    """The decoders by name, the best last."""
+    decoders = {
+        "greedy": jrnn.CTCDecoder(len(ALPHABET)),
+        "beam": jrnn.CTCDecoder(len(ALPHABET), beam_width=16),
     }
-    return labels, jrnn.ctc_align(
-        logits, corpus.text, logit_lengths=frames, label_lengths=corpus.text_lengths
-    )
+    if language_model:
+        try:
+            scorers = [(jrnn.scorers.WordNGram.from_arpa(language_model, ALPHABET), weight)]
+            decoders["beam + lm"] = dataclasses.replace(decoders["beam"], scorers=scorers)
+        except (OSError, ValueError) as error:
+            sys.exit(str(error))
+    return decoders
+
+
+def timed_words(logits, labels):
+    """One utterance's words, each with its start and end in seconds and its confidence."""
+    alignment = jrnn.ctc_align(logits, labels)
+    scores = np.asarray(jrnn.ctc_label_scores(logits, alignment))
+    starts, ends = FRAME_SECONDS * np.array([alignment.starts, alignment.ends])
+    for word in re.finditer(r"\S+", spell(labels)):
+        first, last = word.span()
+        yield word[0], starts[first], ends[last - 1], np.exp(scores[first:last].mean())
 
 
 def spell(labels):
@@ -293,7 +308,7 @@ def draw_alignment(utterance, alignment, path):
         cmap="magma",
         extent=(0, utterance.window_counts * window_seconds, 0, BANDS),
     )
-    spans = np.stack([alignment.starts, alignment.ends], axis=1) * STACKED * window_seconds
+    spans = np.stack([alignment.starts, alignment.ends], axis=1) * FRAME_SECONDS
     for character, (start, end) in zip(spell(utterance.text), spans, strict=False):
         if character != " " and start >= 0:
             axes.axvspan(start, end, facecolor=(1, 1, 1, 0.2), edgecolor="white", linewidth=0.6)
@@ -303,16 +318,23 @@ def draw_alignment(utterance, alignment, path):
     figure.savefig(path, dpi=110)
 
 
-def report(model, corpus, picture):
-    labels, alignments = jax.device_get(transcribe(model, corpus))
-    utterance, alignment = jax.tree.map(lambda array: array[0], (corpus, alignments))
-    draw_alignment(utterance, alignment, picture)
+def report(model, corpus, decoders, picture):
+    logits, frames = np.asarray(nnx.jit(Recognizer.__call__)(model, corpus)), corpus.frame_counts
+    first = jax.tree.map(lambda array: array[0], corpus)
+    alignment = jrnn.ctc_align(logits[0, : frames[0]], first.text[: first.text_lengths])
+    draw_alignment(first, jax.device_get(alignment), picture)
     print(f"alignment drawn in {picture}\n")
 
-    truths = [spell(row) for row in corpus.text]
-    for truth, row in zip(truths[:3], labels["beam"], strict=False):
-        print(f"said:  {truth}\nheard: {spell(row)}\n")
-    for decoder in ("greedy", "beam"):
+    labels = {
+        name: np.asarray(each(logits, frames).labels)[:, 0] for name, each in decoders.items()
+    }
+    truths, best = [spell(row) for row in corpus.text], list(labels.values())[-1]
+    for truth, row, row_logits, count in zip(truths[:3], best, logits, frames, strict=False):
+        print(f"said:  {truth}\nheard: {spell(row)}")
+        for word, start, end, confidence in timed_words(row_logits[:count], row[row > 0]):
+            print(f"  {start:5.2f} to {end:5.2f} s  {confidence:4.0%}  {word}")
+        print()
+    for decoder in decoders:
         guesses = [" ".join(spell(row).split()) for row in labels[decoder]]
         characters = error_rate(guesses, truths)
         words = error_rate(map(str.split, guesses), map(str.split, truths))
@@ -326,16 +348,21 @@ def main(arguments=None):
     parser.add_argument("--steps", type=int, default=1500)
     parser.add_argument("--save-every", type=int, default=100, metavar="STEPS")
     parser.add_argument("--implementation", choices=["scan", "pallas"])
+    parser.add_argument(
+        "--lm", type=Path, metavar="FILE", help="an ARPA model of words in capitals"
+    )
+    parser.add_argument("--lm-weight", type=float, default=0.5, metavar="WEIGHT")
     options = parser.parse_args(arguments)
     if min(options.steps, options.save_every) < 1:
         parser.error("--steps and --save-every must be at least 1")
 
+    decoders = make_decoders(options.lm, options.lm_weight)  # first, in case the file is bad
     training, test = (read_corpus(options.folder, part) for part in ("train", "test"))
     print(f"{len(training.text)} utterances to train on, {len(test.text)} to test on")
     model = Recognizer(options.implementation, nnx.Rngs(0))
     try:
         train(model, training, options.steps, options.output / "checkpoints", options.save_every)
-        report(model, test, options.output / "alignment.png")
+        report(model, test, decoders, options.output / "alignment.png")
     except (jrnn.UnsupportedError, OSError) as error:
         sys.exit(str(error))
 

@@ -10,6 +10,7 @@ import soundfile
 from flax import nnx
 
 from examples import speech
+from tests.decoding import models
 
 
 @pytest.fixture
@@ -52,9 +53,32 @@ def test_trains_and_resumes_where_it_was_cut_off(corpus, tmp_path, capsys, monke
     # What a kill leaves while the last checkpoint is being written.
     last = tmp_path / "checkpoints" / "40"
     last.rename(last.with_name("40.orbax-checkpoint-tmp"))
-    speech.main(command)
-    assert "resuming from step 20" in capsys.readouterr().out
+    words = models.write(models.random_model(["A", "B", "AB", "BAB"], 1), tmp_path)
+    speech.main([*command, "--lm", str(words)])
+    output = capsys.readouterr().out
+    assert "resuming from step 20" in output
+    assert "beam + lm: character error rate 0.0%, word error rate 0.0%" in output
+    assert re.search(r"heard: B A\n.* s .*%  B\n.* s .*%  A\n", output)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-3), *reported)
+
+
+def test_words_have_their_times_and_confidences():
+    path = [speech.ALPHABET.index(letter) for letter in "_AAB __C"]
+    likelihoods = np.float32([1, 0.9, 0.9, 0.4, 1, 1, 1, 0.8])[:, None]
+    is_path = np.eye(len(speech.ALPHABET), dtype=bool)[path]
+    logits = np.log(np.where(is_path, likelihoods, (1 - likelihoods) / 27 + 1e-9))
+    words, *numbers = zip(*speech.timed_words(logits, np.int32([2, 3, 1, 4])), strict=True)
+    assert words == ("AB", "C")
+    np.testing.assert_allclose(numbers, [[0.04, 0.28], [0.16, 0.32], [0.6, 0.8]], rtol=1e-5)
+
+
+def test_a_bad_language_model_is_named_before_training(corpus, tmp_path):
+    lower_case = models.write(models.random_model(["a", "b"], 1), tmp_path)
+    for path, cause in (lower_case, "letter case"), (tmp_path / "missing", "No such file"):
+        with pytest.raises(SystemExit, match=cause) as caught:
+            speech.main([str(corpus), "--output", str(tmp_path), "--lm", str(path)])
+        assert str(path) in str(caught.value)
+    assert not (tmp_path / "checkpoints").exists()
 
 
 def test_error_rates():
