@@ -65,6 +65,8 @@ def all_jobs():
         add("torch", name, "torch", ctc_jobs.torch_job, shape)
     for case in itertools.product(decoding.FUNCTIONS, decoding.STRETCHES):
         add("decoding", case, "decoding", decoding.job, *case)
+    for order in decoding.ORDERS:
+        add("beam", order, "beam", decoding.beam_job, order)
     for case in checkpointing.CASES:
         add("checkpointing", case, case[0], checkpointing.job, *case)
     add("speech", "float32", "speech", speech_job)

@@ -224,7 +224,12 @@ def decoders(results):
         [f"`{name}`", *(f"{results[f'decoding {name, n}']['ms']:.2f}" for n in decoding.STRETCHES)]
         for name in decoding.FUNCTIONS
     ]
-    return table(["function", "T = 800, ms", "T = 8000, ms"], rows)
+    models = [
+        [f"{order}-gram" if order else "none", f"{results[f'beam {order}']['ms']:.2f}"]
+        for order in decoding.ORDERS
+    ]
+    head = [f"language model, at B, T, V, W = {sizes(decoding.BEAM_SHAPE)}", "`CTCDecoder`, ms"]
+    return f"{table(['function', 'T = 800, ms', 'T = 8000, ms'], rows)}\n\n{table(head, models)}"
 
 
 def checkpoints(results):
