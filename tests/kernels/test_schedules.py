@@ -141,12 +141,12 @@ def test_recurrent_dropout_crosses_blocks_and_launches(kernels, name):
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need JAX 0.11.2")
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", FORCED)
 def test_each_schedule_lowers_for_cuda(name, monkeypatch):
     monkeypatch.setattr(_platform, "unsupported_reason", lambda: None)
     layer, batch, dtype, fields = FORCED[name]
     arguments, arrays = random_problem(layer, batch, 11, 3, dtype)
-    with pin_target(TARGETS["H100"]), use_planner(planner_for(name, fields)):
+    with pin_target(TARGETS["H100"]), use_planner(planner_for(name.split()[0], fields)):
         traced = differentiator(layer, implementation="pallas").trace(*arguments, **arrays)
         assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") == 2
 
