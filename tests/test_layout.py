@@ -14,7 +14,7 @@ from tests.docs.samples import ROOT, SOURCES
 ORDER = [
     ["pallas_kernels"],
     ["jrnn._errors", "jrnn._hashing"],
-    ["jrnn._checks", "jrnn._platform"],
+    ["jrnn._checks", "jrnn._platform", "jrnn._varying"],
     ["jrnn._dispatch", "jrnn.cells"],
     ["jrnn._transforms"],
     ["jrnn.recurrence", "jrnn.ctc", "jrnn.scorers"],

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jrnn import _checks
 from jrnn._errors import ShapeError
+from jrnn._varying import varying_alike
 from jrnn.ctc._arguments import Frames, Integers, check_blank, check_frames, check_logits
 from jrnn.ctc._frames import result_type
 from jrnn.ctc._rows import map_rows
@@ -22,7 +23,6 @@ from jrnn.decoding._greedy import GreedySearch
 from jrnn.decoding._hypotheses import Hypotheses
 from jrnn.decoding._scoring import Weighted
 from jrnn.decoding._stream import Stream
-from jrnn.recurrence._devices import varying_alike
 from jrnn.scorers import Scorer
 
 _STATIC, _LEAVES = ("num_classes", "beam_width", "blank_id"), ("scorers", "label_bonus")

@@ -9,12 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jrnn._platform import on_gpu
+
 _MOST_TO_COUNT = 600
 _GROUP = 8
-
-
-def on_gpu() -> bool:
-    return jax.default_backend() == "gpu"
 
 
 def best(scores: Array, count: int, items: Any) -> Any:

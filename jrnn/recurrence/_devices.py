@@ -9,6 +9,8 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jrnn._varying import varying_alike
+
 
 def on_each_device(function: Callable[[Any, Any], Any], shared: Any, rows: Any) -> Any:
     """`function(shared, rows)`, with all arguments placed alike.
@@ -37,18 +39,3 @@ def on_each_device(function: Callable[[Any, Any], Any], shared: Any, rows: Any) 
         out_specs=specs[1],
         axis_names=frozenset(mesh.explicit_axes),
     )(shared, rows)
-
-
-def varying_alike(tree: Any) -> Any:
-    """Inside `shard_map`, makes every leaf vary over each mesh axis that any leaf varies over."""
-    axes = frozenset().union(*map(_varying_axes, jax.tree.leaves(tree)))
-
-    def vary(leaf: jax.Array) -> jax.Array:
-        missing = tuple(sorted(axes - _varying_axes(leaf)))
-        return jax.lax.pcast(leaf, missing, to="varying") if missing else leaf
-
-    return jax.tree.map(vary, tree)
-
-
-def _varying_axes(array: jax.Array) -> frozenset[str]:
-    return jax.typeof(array).manual_axis_type.varying

@@ -6,10 +6,10 @@ import jax
 from jax.typing import DTypeLike
 
 from jrnn import _checks
+from jrnn._varying import varying_alike
 from jrnn.cells._cell import Cell
 from jrnn.cells._gated import GatedCell, hidden_of
 from jrnn.cells._layer import Params, State, takes_dtype
-from jrnn.recurrence._devices import varying_alike
 from jrnn.recurrence._timeline import Timeline
 
 

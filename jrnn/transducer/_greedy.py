@@ -17,6 +17,7 @@ from jrnn.ctc._frames import log_probabilities
 from jrnn.ctc._split_log import SplitLog
 from jrnn.decoding._hypotheses import Hypotheses
 from jrnn.decoding._stream import NO_LABEL
+from jrnn.recurrence._sweep import where_rows
 from jrnn.transducer._joiner import fill_padding
 
 
@@ -79,7 +80,7 @@ def update(
         log_prob = jax.vmap(chosen_log_probability)(logits, chosen, active)
 
         def read_labels(_: Array, old: Prediction) -> Prediction:
-            return _where_rows(emits, predict(old.state, chosen), old)
+            return where_rows(emits, predict(old.state, chosen), old)
 
         # Once or never. Under vmap, lax.cond would copy the predictor's weights for each example.
         prediction = lax.fori_loop(jnp.int32(0), emits.any().astype(jnp.int32), read_labels, before)
@@ -108,10 +109,3 @@ def result(streams: Streams) -> Hypotheses:
     found = Hypotheses(streams.labels, streams.lengths, scores, streams.frames)
     is_sound = ~jnp.isnan(scores) & (streams.lengths <= streams.labels.shape[1])
     return jax.tree.map(lambda leaf: leaf[:, None], _checks.spoil_rows(found, is_sound))
-
-
-def _where_rows(rows: Array, new: Prediction, old: Prediction) -> Prediction:
-    def select(new: Array, old: Array) -> Array:
-        return jnp.where(jnp.expand_dims(rows, range(1, old.ndim)), new, old)
-
-    return jax.tree.map(select, new, old)

@@ -17,8 +17,8 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jrnn import _checks, _platform
+from jrnn._varying import varying_alike, varying_axes
 from jrnn.ctc._frames import real_steps, result_type
-from jrnn.recurrence._devices import varying_alike
 from jrnn.transducer import _edges
 from jrnn.transducer._edges import Edges
 from jrnn.transducer._groups import Groups
@@ -155,12 +155,12 @@ def _unless_padding(
     real = frames.real[..., :, None] & counts.real[..., None, :]
     is_needed = _any(real)
     # Under shard_map all devices must take the same branch: the joiner's gradient is summed in it.
-    if axes := _varying_axes(real):
+    if axes := varying_axes(real):
         is_needed = lax.pmax(is_needed.astype(jnp.int32), axes) > 0
 
     # Both branches must vary over the same devices, those of what join closes over included.
     dtype = result_type(one_node.dtype)
-    like_join = lax.pcast(jnp.zeros((), dtype), _varying_axes(one_node), to="varying")
+    like_join = lax.pcast(jnp.zeros((), dtype), varying_axes(one_node), to="varying")
     zeros, *_ = varying_alike((jnp.zeros_like(real, dtype), like_join, frames, counts))
     return lax.cond(is_needed, lambda: compute(frames, counts), lambda: Edges(zeros, zeros))
 
@@ -174,7 +174,3 @@ def _any(flags: Array) -> Array:
 @_any.def_vmap
 def _any_of_examples(size: int, is_mapped: list[bool], flags: Array) -> tuple[Array, bool]:
     return _any(flags), False
-
-
-def _varying_axes(array: Array | jax.ShapeDtypeStruct) -> tuple[str, ...]:
-    return tuple(sorted(jax.typeof(array).manual_axis_type.varying))
