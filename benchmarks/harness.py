@@ -57,6 +57,7 @@ def milliseconds(call: Callable[[], Any], wait: Any = jax.block_until_ready) -> 
         wait(result)
         return (time.perf_counter() - start) * 1e3 / count
 
+    queue(1)  # which may compile
     warm = time.perf_counter() + 0.05  # both the host and the GPU are slow after a pause
     while time.perf_counter() < warm:
         if (first := queue(1)) > 500:
