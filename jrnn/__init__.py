@@ -7,7 +7,17 @@ from jrnn import scorers as scorers
 from jrnn._dispatch import explain
 from jrnn._errors import FallbackWarning, ShapeError, UnsupportedError
 from jrnn._platform import assume_gpu
-from jrnn.cells import Cell, ElmanCell, GatedCell, GRUCell, LMUCell, LMUState, LSTMCell, LSTMState
+from jrnn.cells import (
+    AllStates,
+    Cell,
+    ElmanCell,
+    GatedCell,
+    GRUCell,
+    LMUCell,
+    LMUState,
+    LSTMCell,
+    LSTMState,
+)
 from jrnn.ctc import (
     CTCAlignment,
     CTCDecoding,
@@ -21,6 +31,7 @@ from jrnn.recurrence import Bidirectional, Stack, run
 from jrnn.transducer import RNNTDecoder, rnnt_joint_loss, rnnt_loss
 
 __all__ = [
+    "AllStates",
     "Bidirectional",
     "CTCAlignment",
     "CTCDecoder",

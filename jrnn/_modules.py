@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from jrnn import _checks
 from jrnn.cells import Cell, GatedCell
+from jrnn.cells._all_states import unwrapped
 from jrnn.cells._boxes import box_api, rebox
 from jrnn.cells._gated import DRAWN_BY
 from jrnn.cells._layer import Layer, Params, State, fresh_state
@@ -92,7 +93,7 @@ def run_options(module: Any) -> dict[str, Any]:
 def has_dropout(layer: Layer) -> bool:
     """Whether a dropout key would change the layer's results."""
     if isinstance(layer, Cell):
-        return getattr(layer, "recurrent_dropout", 0.0) > 0
+        return getattr(unwrapped(layer), "recurrent_dropout", 0.0) > 0
     if isinstance(layer, Stack) and layer.dropout and len(layer.layers) > 1:
         return True
     inner = jax.tree.leaves([getattr(layer, field.name) for field in dataclasses.fields(layer)])

@@ -1,5 +1,6 @@
 """The cells: parameters and equations, and nothing about time or devices."""
 
+from jrnn.cells._all_states import AllStates
 from jrnn.cells._cell import Cell
 from jrnn.cells._elman import ElmanCell
 from jrnn.cells._gated import GatedCell
@@ -8,6 +9,7 @@ from jrnn.cells._lmu import LMUCell, LMUState
 from jrnn.cells._lstm import LSTMCell, LSTMState
 
 __all__ = [
+    "AllStates",
     "Cell",
     "ElmanCell",
     "GRUCell",

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import inspect
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jrnn import _checks
-from jrnn.cells._layer import Layer, Params, State, checked_params, checked_state
+from jrnn.cells._layer import Layer, Output, Params, State, checked_params, checked_state
 from jrnn.cells._precision import cast_floats, matmul_type, state_type
 
 EMBED_FIRST = "Embed token ids first, or cast measurements with .astype('float32')."
@@ -51,8 +52,11 @@ class Cell(Layer):
     @abc.abstractmethod
     def step(
         self, params: Params, state: State, x: ArrayLike, *, dtype: DTypeLike | None = None
-    ) -> tuple[State, jax.Array]:
+    ) -> tuple[State, Output]:
         """Takes one step.
+
+        A subclass may add the keywords `extras` and `context`. `run` then passes one step of its
+        own `extras`, and its `context`, whenever it is given them.
 
         Args:
             params: What `init` returns.
@@ -61,8 +65,13 @@ class Cell(Layer):
             dtype: The type of the matmuls and the output. None promotes `x` with `params`.
 
         Returns:
-            The new state and the output `[*batch_shape, output_size]`, as `lax.scan` wants them.
+            The new state and the output, as `lax.scan` wants them. The output is an array
+            `[*batch_shape, output_size]`, or any pytree of arrays `[*batch_shape, ...]`.
         """
+
+    def _takes(self, keyword: str) -> bool:
+        named = inspect.signature(self.step).parameters.get(keyword)
+        return named is not None and named.kind in (named.POSITIONAL_OR_KEYWORD, named.KEYWORD_ONLY)
 
 
 def overrides_step(cell: Cell, base: Any) -> bool:

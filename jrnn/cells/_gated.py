@@ -15,7 +15,7 @@ from jrnn import _checks
 from jrnn._checks import Shape
 from jrnn.cells._boxes import unbox
 from jrnn.cells._cell import Cell, overrides_step, step_arguments
-from jrnn.cells._layer import State
+from jrnn.cells._layer import State, checked_result
 from jrnn.cells._precision import cast_floats, is_float, matmul, per_unit
 
 Weights = dict[str, jax.Array]
@@ -153,48 +153,30 @@ class GatedCell(Cell):
         return zero_state(batch_shape, self.hidden_size, dtype)
 
     def step(
-        self, params: Weights, state: State, x: ArrayLike, *, dtype: DTypeLike | None = None
+        self,
+        params: Weights,
+        state: State,
+        x: ArrayLike,
+        *,
+        dtype: DTypeLike | None = None,
+        dropout_mask: jax.Array | None = None,
     ) -> tuple[State, jax.Array]:
-        """Takes one step on `x [..., D]`, and returns the new state and its h. See `Cell.step`."""
+        """Takes one step on `x [..., D]`, and returns the new state and its h. See `Cell.step`.
+
+        `dropout_mask`, shaped like h, multiplies the h that enters the recurrent matmul. `run`
+        draws it for `recurrent_dropout`, so a subclass that overrides `step` should pass it on.
+        """
         params, state, x, dtype = step_arguments(self, GatedCell, params, state, x, dtype)
-        from_input = self._from_input(params, x, dtype)
-        state = self._advance(params, state, from_input, hidden_of(state), dtype)
-        return state, hidden_of(state).astype(dtype)
-
-    # The two halves of a step, which options that mix units override.
-
-    def _from_input(self, params: Weights, x: jax.Array, dtype: DTypeLike) -> jax.Array:
-        """The half that needs no state: `x·W + b`, `[..., G·H]`."""
-        return add_bias(params, matmul(x, params["input_kernel"], dtype))
-
-    def _advance(
-        self, params: Weights, state: State, from_input: jax.Array, h: jax.Array, dtype: DTypeLike
-    ) -> State:
-        """The new state. `h` is the state's, after any recurrent dropout."""
-        from_hidden = matmul(h, params["recurrent_kernel"], dtype)
-        return self.gates(*self._gate_arguments(params, state, from_input, from_hidden))
+        from_input = add_bias(params, matmul(x, params["input_kernel"], dtype))
+        from_hidden = matmul(entering(state, dropout_mask), params["recurrent_kernel"], dtype)
+        new_state = apply_gates(self, params, state, from_input, from_hidden)
+        if not overrides_step(self, GatedCell):
+            new_state = checked_result(f"{type(self).__name__}.gates()", new_state, state)
+        return new_state, hidden_of(new_state).astype(dtype)
 
     def _init_mixing_params(self, key: jax.Array) -> Weights:
         """The parameters of options that mix units."""
         return {}
-
-    def _mixing_option(self) -> str | None:
-        """An option in use that mixes units, so that the step is more than `gates`."""
-        return None
-
-    def _gate_arguments(
-        self, params: Weights, state: State, from_input: jax.Array, from_hidden: jax.Array
-    ) -> tuple[Weights, State, Gates, Gates]:
-        inputs = tuple(jnp.split(from_input, self.num_gates, axis=-1))
-        hiddens = tuple(jnp.split(from_hidden, self.num_gates, axis=-1))
-        return self._unit_params(params, inputs[0]), state, inputs, hiddens
-
-    def _unit_params(self, params: Weights, block: jax.Array) -> Weights:
-        return {
-            name: per_unit(value, block) if value.shape == (self.hidden_size,) else value
-            for name, value in params.items()
-            if name not in MATMUL_PARAMS
-        }
 
     def _draw(self, initializer: str, key: jax.Array, shape: Shape) -> jax.Array:
         """What the initializer in this field draws, in float32."""
@@ -230,19 +212,28 @@ def _has_weights(function: Any) -> bool:
     )
 
 
-def kernel_obstacle(cell: Cell, params: Weights) -> str | None:
-    """Why this cell's step isn't just `gates` after two matmuls, or None if it is."""
-    name = type(cell).__name__
-    if not isinstance(cell, GatedCell):
-        return f"{name} is not a GatedCell"
-    if overrides_step(cell, GatedCell):
-        return f"{name} overrides step, and the kernel runs only gates"
-    if option := cell._mixing_option():
-        return f"{option} mixes units"
-    for key, value in params.items():
-        if key not in MATMUL_PARAMS and value.shape != (cell.hidden_size,):
-            return f"params[{key!r}] doesn't have one value a unit"
-    return None
+def apply_gates(
+    cell: GatedCell, params: Weights, state: State, from_input: jax.Array, from_hidden: jax.Array
+) -> State:
+    """`cell.gates`, given the products of all the gates side by side, `[..., G·H]`."""
+    inputs = tuple(jnp.split(from_input, cell.num_gates, axis=-1))
+    hiddens = tuple(jnp.split(from_hidden, cell.num_gates, axis=-1))
+    return cell.gates(unit_params_like(inputs[0], params), state, inputs, hiddens)
+
+
+def unit_params_like(block: jax.Array, params: Weights) -> Weights:
+    """The parameters that `gates` is given. Those with one value a unit are shaped like `block`."""
+    return {
+        name: per_unit(value, block) if value.shape == block.shape[-1:] else value
+        for name, value in params.items()
+        if name not in MATMUL_PARAMS
+    }
+
+
+def entering(state: State, dropout_mask: jax.Array | None) -> jax.Array:
+    """The h that enters the recurrent matmul, at one step or at all of them."""
+    h = hidden_of(state)
+    return h if dropout_mask is None else h * jax.lax.broadcast_to_rank(dropout_mask, h.ndim)
 
 
 def hidden_of(state: State) -> jax.Array:

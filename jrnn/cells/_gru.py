@@ -4,10 +4,20 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jrnn import _checks
-from jrnn.cells._gated import Activation, GatedCell, Gates, Weights, add_bias
+from jrnn.cells._cell import step_arguments
+from jrnn.cells._gated import (
+    Activation,
+    GatedCell,
+    Gates,
+    Weights,
+    add_bias,
+    apply_gates,
+    entering,
+    hidden_of,
+)
 from jrnn.cells._layer_norm import init_scales, normalize
 from jrnn.cells._precision import matmul
 
@@ -57,6 +67,39 @@ class GRUCell(GatedCell):
         self._check_field("state_activation", _checks.function, example="jax.nn.relu")
         self._check_field("gate_activation", _checks.function, example="jax.nn.hard_sigmoid")
 
+    def step(
+        self,
+        params: Weights,
+        state: jax.Array,
+        x: ArrayLike,
+        *,
+        dtype: DTypeLike | None = None,
+        dropout_mask: jax.Array | None = None,
+    ) -> tuple[jax.Array, jax.Array]:
+        """The matmuls ahead of `gates`. See `GatedCell.step`."""
+        params, state, x, dtype = step_arguments(self, GRUCell, params, state, x, dtype)
+        from_input = matmul(x, params["input_kernel"], dtype)
+        from_input = add_bias(params, self._normalized(params, "input_scale", from_input))
+        h = entering(state, dropout_mask)
+        if self.reset_after:
+            from_hidden = matmul(h, params["recurrent_kernel"], dtype)
+            from_hidden = self._normalized(params, "recurrent_scale", from_hidden)
+        else:
+
+            def recall(h: jax.Array, columns: slice) -> jax.Array:
+                product = matmul(h, params["recurrent_kernel"][:, columns], dtype)
+                if self.layer_norm:
+                    return normalize(product, params["recurrent_scale"][columns])
+                return product
+
+            size = self.hidden_size
+            for_r_and_z = recall(h, slice(None, 2 * size))
+            r = self.gate_activation(from_input[..., :size] + for_r_and_z[..., :size])
+            for_n = recall(r * h, slice(2 * size, None))
+            from_hidden = jnp.concatenate([for_r_and_z, for_n], axis=-1)
+        state = apply_gates(self, params, state, from_input, from_hidden)
+        return state, hidden_of(state).astype(dtype)
+
     def gates(
         self, unit_params: Weights, state: jax.Array, from_input: Gates, from_hidden: Gates
     ) -> jax.Array:
@@ -77,45 +120,13 @@ class GRUCell(GatedCell):
             }
         return {}
 
-    def _from_input(self, params: Weights, x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    def _normalized(self, params: Weights, scale: str, product: jax.Array) -> jax.Array:
+        """A product `[..., 3H]` after any layer norm, which takes r and z together and n apart."""
         if not self.layer_norm:
-            return super()._from_input(params, x, dtype)
-        products = [self._product(params, "input", x, part, dtype) for part in self._parts()]
-        return add_bias(params, jnp.concatenate(products, axis=-1))
-
-    def _advance(
-        self,
-        params: Weights,
-        state: jax.Array,
-        from_input: jax.Array,
-        h: jax.Array,
-        dtype: DTypeLike,
-    ) -> jax.Array:
-        if not self._mixing_option():
-            return super()._advance(params, state, from_input, h, dtype)
-        gate_part, candidate_part = self._parts()
-        for_gates = self._product(params, "recurrent", h, gate_part, dtype)
-        if not self.reset_after:
-            for_reset = (from_input[..., gate_part] + for_gates)[..., : self.hidden_size]
-            h = self.gate_activation(for_reset) * h
-        for_candidate = self._product(params, "recurrent", h, candidate_part, dtype)
-        from_hidden = jnp.concatenate([for_gates, for_candidate], axis=-1)
-        return self.gates(*self._gate_arguments(params, state, from_input, from_hidden))
-
-    def _parts(self) -> tuple[slice, slice]:
-        """The columns of r and z, and those of n."""
-        return slice(None, 2 * self.hidden_size), slice(2 * self.hidden_size, None)
-
-    def _product(
-        self, params: Weights, side: str, x: jax.Array, columns: slice, dtype: DTypeLike
-    ) -> jax.Array:
-        product = matmul(x, params[f"{side}_kernel"][:, columns], dtype)
-        return normalize(product, params[f"{side}_scale"][columns]) if self.layer_norm else product
+            return product
+        cut = [2 * self.hidden_size]
+        parts = map(normalize, jnp.split(product, cut, axis=-1), jnp.split(params[scale], cut))
+        return jnp.concatenate(list(parts), axis=-1)
 
     def _init_mixing_params(self, key: jax.Array) -> Weights:
         return init_scales(3 * self.hidden_size) if self.layer_norm else {}
-
-    def _mixing_option(self) -> str | None:
-        if self.layer_norm:
-            return "layer_norm"
-        return None if self.reset_after else "reset_after=False"

@@ -19,6 +19,7 @@ from jrnn.cells._precision import cast_floats
 
 Params = Any
 State = Any
+Output = Any  # an array, or a pytree of them
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -78,6 +79,10 @@ class Layer(abc.ABC):
         for name, value in state.items():
             is_name = isinstance(value, _FunctionName)
             vars(self)[name] = pkgutil.resolve_name(value) if is_name else value
+
+    def _takes(self, keyword: str) -> bool:
+        """Whether the `step` of any cell in this layer names a keyword, such as `extras`."""
+        return False
 
     def _check_field(self, name: str, check: Callable[..., Any], **options: Any) -> None:
         """Checks a field, and stores it in the plain form that the check returns."""
@@ -142,16 +147,29 @@ def checked_params(layer: Layer, params: Params, input_size: int) -> Params:
     )
 
 
-def checked_state(layer: Layer, state: State, batch_shape: Shape, dtype: DTypeLike) -> State:
+def checked_state(
+    layer: Layer, state: State, batch_shape: Shape, dtype: DTypeLike, name: str = "state"
+) -> State:
     """`state` cast to `dtype`, if it is laid out like `layer.initial_state(batch_shape)`."""
     state = _checks.tree(
-        "state",
+        name,
         state,
         state_template(layer, batch_shape),
         f"{type(layer).__name__} with batch shape {batch_shape}",
         f"Start from this layer's initial_state({batch_shape}).",
     )
     return cast_floats(state, dtype)
+
+
+def checked_result(source: str, result: Any, like: Any) -> Any:
+    """What a cell's method returned, in the types of `like`, if it has that structure and shape."""
+    template = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), like)
+    fix = "A step keeps the layout of initial_state, and its output has output_size units."
+    return jax.tree.map(
+        lambda leaf, like: leaf if leaf.dtype == like.dtype else leaf.astype(like.dtype),
+        _checks.tree(source, result, template, "the next step", fix),
+        template,
+    )
 
 
 def state_template(layer: Layer, batch_shape: Shape) -> State:

@@ -4,11 +4,22 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jrnn import _checks
 from jrnn._checks import Shape
-from jrnn.cells._gated import Activation, GatedCell, Gates, Weights, add_bias, zero_state
+from jrnn.cells._cell import step_arguments
+from jrnn.cells._gated import (
+    Activation,
+    GatedCell,
+    Gates,
+    Weights,
+    add_bias,
+    apply_gates,
+    entering,
+    hidden_of,
+    zero_state,
+)
 from jrnn.cells._layer_norm import init_scales, normalize
 from jrnn.cells._precision import matmul
 from jrnn.cells._state import NamedState
@@ -90,6 +101,30 @@ class LSTMCell(GatedCell):
         if self.projection_size is not None:
             self._check_field("projection_size", _checks.size)
 
+    def step(
+        self,
+        params: Weights,
+        state: LSTMState,
+        x: ArrayLike,
+        *,
+        dtype: DTypeLike | None = None,
+        dropout_mask: jax.Array | None = None,
+    ) -> tuple[LSTMState, jax.Array]:
+        """The matmuls around `gates`. See `GatedCell.step`."""
+        params, state, x, dtype = step_arguments(self, LSTMCell, params, state, x, dtype)
+        from_input = matmul(x, params["input_kernel"], dtype)
+        if self.layer_norm:
+            from_input = normalize(from_input, params["input_scale"])
+        from_input = add_bias(params, from_input)
+        from_hidden = matmul(entering(state, dropout_mask), params["recurrent_kernel"], dtype)
+        if self.layer_norm:
+            from_hidden = normalize(from_hidden, params["recurrent_scale"])
+        state = apply_gates(self, params, state, from_input, from_hidden)
+        if self.projection_size:
+            h = matmul(state.h, params["projection_kernel"], dtype)
+            state = dataclasses.replace(state, h=h)
+        return state, hidden_of(state).astype(dtype)
+
     def gates(
         self, unit_params: Weights, state: LSTMState, from_input: Gates, from_hidden: Gates
     ) -> LSTMState:
@@ -132,36 +167,9 @@ class LSTMCell(GatedCell):
             c=zero_state(batch_shape, self.hidden_size, dtype),
         )
 
-    def _from_input(self, params: Weights, x: jax.Array, dtype: DTypeLike) -> jax.Array:
-        product = matmul(x, params["input_kernel"], dtype)
-        if self.layer_norm:
-            product = normalize(product, params["input_scale"])
-        return add_bias(params, product)
-
-    def _advance(
-        self,
-        params: Weights,
-        state: LSTMState,
-        from_input: jax.Array,
-        h: jax.Array,
-        dtype: DTypeLike,
-    ) -> LSTMState:
-        from_hidden = matmul(h, params["recurrent_kernel"], dtype)
-        if self.layer_norm:
-            from_hidden = normalize(from_hidden, params["recurrent_scale"])
-        state = self.gates(*self._gate_arguments(params, state, from_input, from_hidden))
-        if self.projection_size:
-            return dataclasses.replace(state, h=matmul(state.h, params["projection_kernel"], dtype))
-        return state
-
     def _init_mixing_params(self, key: jax.Array) -> Weights:
         params = init_scales(4 * self.hidden_size) if self.layer_norm else {}
         if self.projection_size:
             shape = (self.hidden_size, self.projection_size)
             params["projection_kernel"] = self._draw("kernel_init", key, shape)
         return params
-
-    def _mixing_option(self) -> str | None:
-        if self.layer_norm:
-            return "layer_norm"
-        return "projection_size" if self.projection_size else None

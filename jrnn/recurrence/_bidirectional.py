@@ -1,5 +1,6 @@
 """A layer read in both directions."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 
@@ -10,13 +11,21 @@ from jax.typing import DTypeLike
 from jrnn import _checks
 from jrnn._checks import Shape
 from jrnn._errors import ShapeError
-from jrnn.cells._layer import Layer, Params, State, build, checked_layer
+from jrnn.cells._layer import Layer, Output, Params, State, build, checked_layer
+from jrnn.recurrence._rows import side_by_side
+
+
+def _mean(forward: jax.Array, backward: jax.Array) -> jax.Array:
+    if not jnp.issubdtype(forward.dtype, jnp.inexact):
+        forward, backward = forward.astype(jnp.float32), backward.astype(jnp.float32)
+    return (forward + backward) / 2
+
 
 MERGES: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
-    "concat": lambda forward, backward: jnp.concatenate([forward, backward], axis=-1),
-    "sum": lambda forward, backward: forward + backward,
-    "mean": lambda forward, backward: (forward + backward) / 2,
-    "mul": lambda forward, backward: forward * backward,
+    "concat": side_by_side,
+    "sum": jnp.add,
+    "mean": _mean,
+    "mul": jnp.multiply,
 }
 
 
@@ -24,7 +33,8 @@ MERGES: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
 class Bidirectional(Layer):
     """Reads a sequence first to last and last to first, and merges the outputs step by step.
 
-    Each direction has its own weights. Parameters and states are `(forward, backward)`.
+    Each direction has its own weights. Parameters and states are `(forward, backward)`. Outputs
+    that are pytrees are merged leaf by leaf, and `"concat"` makes `[B, T, 2]` of leaves `[B, T]`.
 
     Attributes:
         cell: The forward cell, or any other layer.
@@ -50,12 +60,13 @@ class Bidirectional(Layer):
         if self.backward is not None:
             self._check_field("backward", checked_layer)
         _checks.option("merge", self.merge, MERGES)
-        forward, backward = (layer.output_size for layer in self._directions)
-        if self.merge != "concat" and forward != backward:
-            raise ShapeError(
-                f"merge={self.merge!r} needs equal output sizes, but cell has {forward} and "
-                f"backward has {backward}. Use merge='concat'."
-            )
+        with contextlib.suppress(NotImplementedError):  # a pytree of outputs needs no output_size
+            forward, backward = (layer.output_size for layer in self._directions)
+            if self.merge != "concat" and forward != backward:
+                raise ShapeError(
+                    f"merge={self.merge!r} needs equal output sizes, but cell has {forward} and "
+                    f"backward has {backward}. Use merge='concat'."
+                )
 
     @property
     def _directions(self) -> tuple[Layer, Layer]:
@@ -84,3 +95,24 @@ class Bidirectional(Layer):
         return tuple(
             build(layer.initial_state, batch_shape, dtype=dtype) for layer in self._directions
         )
+
+    def _takes(self, keyword: str) -> bool:
+        return any(layer._takes(keyword) for layer in self._directions)
+
+
+def merged(merge: str, forward: Output, backward: Output) -> Output:
+    """The two directions' outputs `[B, T, ...]`, merged leaf by leaf."""
+
+    def outline(leaf: jax.Array) -> str:
+        sizes = list(map(str, leaf.shape))
+        if merge == "concat" and leaf.ndim > 2:
+            sizes[-1] = "any"
+        return f"[{', '.join(sizes)}]"
+
+    first, second = (jax.tree.map(outline, outputs) for outputs in (forward, backward))
+    if jax.tree.flatten(first) != jax.tree.flatten(second):
+        raise ShapeError(
+            f"merge={merge!r} needs outputs that are laid out alike, but cell gives {first} and "
+            f"backward gives {second}."
+        )
+    return jax.tree.map(MERGES[merge], forward, backward)

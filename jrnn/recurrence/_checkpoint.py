@@ -7,19 +7,19 @@ shared steps masked.
 """
 
 import dataclasses
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jrnn import _checks
-from jrnn.cells._layer import Params, State
+from jrnn.cells._layer import Output, Params, State
+from jrnn.cells._precision import cast_floats, state_type
 from jrnn.recurrence._devices import on_each_device
-from jrnn.recurrence._sweep import Sweep
-
-Engine = Callable[[Params, jax.Array, jax.Array | None, Sweep], tuple[State, jax.Array]]
+from jrnn.recurrence._rows import Engine, RowInputs, one_by_one, where_rows, zero_outputs
 
 _IN_BOUNDS: dict[str, Any] = {
     "indices_are_sorted": True,
@@ -28,52 +28,61 @@ _IN_BOUNDS: dict[str, Any] = {
 }
 
 
-def run_in_chunks(
+def in_chunks(engine: Engine, size: int) -> Engine:
+    """`engine`, one direction after the other, recomputed `size` steps at a time for a gradient."""
+    return functools.partial(one_by_one, functools.partial(_run_in_chunks, engine, size))
+
+
+def _run_in_chunks(
     engine: Engine,
+    size: int,
+    cell: Any,
     params: Params,
     xs: jax.Array,
-    mask: jax.Array | None,
-    sweep: Sweep,
-    *,
+    inputs: RowInputs,
     reverse: bool,
-    size: int,
-) -> tuple[State, jax.Array]:
-    """`engine(params, xs, mask, sweep)`, recomputed `size` steps at a time for the gradient."""
+    dtype: DTypeLike,
+) -> tuple[State, Output]:
     steps = _checks.fixed_size("checkpoint_every", "T", xs.shape[1])
     size = min(size, steps)
 
-    def loop(params: Params, rows: Any) -> tuple[State, jax.Array]:
-        xs, mask, sweep = rows
+    def start_of(done: jax.Array) -> jax.Array:
+        return jnp.maximum(steps - size - done, 0) if reverse else done.clip(max=steps - size)
 
-        def start_of(done: jax.Array) -> jax.Array:
-            return jnp.maximum(steps - size - done, 0) if reverse else done.clip(max=steps - size)
+    def loop(params: Params, rows: tuple[jax.Array, RowInputs]) -> tuple[State, Output]:
+        xs, inputs = rows
 
-        def run_chunk(state: State, done: jax.Array) -> tuple[State, jax.Array]:
-            start = start_of(done)
-            chunk, real, resets = jax.tree.map(
-                lambda array: _window(array, start, size), (xs, mask, sweep.resets)
+        def new_steps(done: jax.Array) -> jax.Array:
+            """`[B, size]`, False where a chunk overlaps the one before it."""
+            times = start_of(done) + jnp.arange(size, dtype=done.dtype)
+            new = times < steps - done if reverse else times >= done
+            return jnp.broadcast_to(new, (xs.shape[0], size))
+
+        def run_chunk(state: State, done: jax.Array) -> tuple[State, Output]:
+            window = functools.partial(_window, start=start_of(done), size=size)
+            chunk, mask, resets, extras = jax.tree.map(
+                window, (xs, inputs.mask, inputs.resets, inputs.extras)
             )
             if steps % size:
-                times = start + jnp.arange(size, dtype=start.dtype)
-                new = times < steps - done if reverse else times >= done
-                new = jnp.broadcast_to(new, chunk.shape[:2])
-                real = new if real is None else real & new
+                new = new_steps(done)
+                mask = new if mask is None else mask & new
                 resets = None if resets is None else resets & new
-            return engine(
-                params, chunk, real, dataclasses.replace(sweep, state=state, resets=resets)
-            )
+            own = dataclasses.replace(inputs, state=state, mask=mask, resets=resets, extras=extras)
+            (state,), outputs = engine(cell, (params,), chunk, (own,), (reverse,), dtype)
+            return state, outputs
 
         def body(carry: Any, done: jax.Array) -> tuple[Any, None]:
             state, ys = carry
             state, outputs = jax.checkpoint(run_chunk, prevent_cse=False)(state, done)
-            return (state, _add_window(ys, start_of(done), outputs)), None
+            write = functools.partial(_write_window, start=start_of(done), new=new_steps(done))
+            return (state, jax.tree.map(write, ys, outputs)), None
 
         steps_done = jnp.arange(0, steps, size, dtype=jnp.int32)
-        _, outputs = jax.eval_shape(run_chunk, sweep.state, steps_done[0])
-        ys = jnp.zeros_like(xs, outputs.dtype, shape=(xs.shape[0], steps, outputs.shape[-1]))
-        return lax.scan(body, (sweep.state, ys), steps_done)[0]
+        _, outputs = jax.eval_shape(run_chunk, inputs.state, steps_done[0])
+        return lax.scan(body, (inputs.state, zero_outputs(xs, outputs)), steps_done)[0]
 
-    return on_each_device(loop, params, (xs, mask, sweep))
+    params = cast_floats(params, state_type(dtype))  # gradients add up over the chunks
+    return on_each_device(loop, params, (xs, inputs))
 
 
 def _window(array: jax.Array, start: jax.Array, size: int) -> jax.Array:
@@ -83,8 +92,13 @@ def _window(array: jax.Array, start: jax.Array, size: int) -> jax.Array:
     return lax.gather(array, _corner(start), axes, shape, **_IN_BOUNDS)
 
 
-def _add_window(array: jax.Array, start: jax.Array, window: jax.Array) -> jax.Array:
-    """`array` with `window` added to the steps from `start` on."""
+def _write_window(
+    array: jax.Array, window: jax.Array, start: jax.Array, new: jax.Array
+) -> jax.Array:
+    """`array` with the `new` steps of `window` from `start` on. Its other steps are zero."""
+    if not jnp.issubdtype(array.dtype, jnp.number):  # booleans and keys can't be added
+        window = where_rows(new, window, _window(array, start, window.shape[1]))
+        return lax.dynamic_update_slice_in_dim(array, window, start, axis=1)
     axes = lax.ScatterDimensionNumbers(tuple(range(array.ndim)), (), (0, 1))
     return lax.scatter_add(array, _corner(start), window, axes, **_IN_BOUNDS)
 

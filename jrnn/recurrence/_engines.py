@@ -2,151 +2,190 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jrnn._dispatch import choose
-from jrnn.cells._cell import Cell, overrides_step
-from jrnn.cells._gated import GatedCell, kernel_obstacle
+from jrnn.cells._all_states import unwrapped
+from jrnn.cells._cell import Cell
+from jrnn.cells._gated import GatedCell
 from jrnn.cells._key import LayerKey
-from jrnn.cells._layer import Params, State, fresh_state
-from jrnn.cells._precision import cast_floats, state_type
+from jrnn.cells._layer import Output, Params, State, fresh_state
+from jrnn.cells._precision import state_type
+from jrnn.cells._step import take_step
 from jrnn.recurrence import _fused, _scan
-from jrnn.recurrence._checkpoint import run_in_chunks
+from jrnn.recurrence._bidirectional import MERGES
+from jrnn.recurrence._checkpoint import in_chunks
 from jrnn.recurrence._dropout import dropout
-from jrnn.recurrence._sweep import Sweep, where_rows
+from jrnn.recurrence._rows import (
+    Engine,
+    RowInputs,
+    one_by_one,
+    step_shapes,
+    where_rows,
+    zero_outputs,
+)
 from jrnn.recurrence._traced_cell import TracedCell, trace_cell
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Call:
-    """What all the layers of one `run` share.
+class Options:
+    """What all the layers of one `run` share. `given_axes` is B and T as the caller had them."""
 
-    `mask` and `resets` are `[B, T]` or None. `given_axes` is B and T as the caller had them.
-    """
-
-    mask: jax.Array | None
-    resets: jax.Array | None
-    given_axes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
-    dtype: np.dtype = dataclasses.field(metadata={"static": True})
-    checkpoint_every: int | None = dataclasses.field(metadata={"static": True})
-    implementation: str | None = dataclasses.field(metadata={"static": True})
+    given_axes: tuple[int, ...]
+    dtype: np.dtype
+    checkpoint_every: int | None
+    implementation: str | None
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Direction:
-    """One pass of a layer over time. `key` is None when dropout is off."""
+    """One pass of a layer over time, as the caller asked for it. `key` is None without dropout."""
 
     params: Params
-    state: State
+    inputs: RowInputs
     key: jax.Array | None
-    reverse: bool = dataclasses.field(metadata={"static": True})
+    reverse: bool
 
 
 def run_cell(
-    cell: Cell, directions: tuple[Direction, ...], xs: jax.Array, call: Call
-) -> tuple[tuple[State, ...], jax.Array]:
-    """Runs a cell over `xs [B, T, D]` once for each direction, and concatenates the outputs."""
-    key, params, state = LayerKey(cell), directions[0].params, directions[0].state
+    cell: Cell,
+    directions: tuple[Direction, ...],
+    xs: jax.Array,
+    options: Options,
+    merge: str = "concat",
+) -> tuple[tuple[State, ...], Output]:
+    """Runs a cell over `xs [B, T, D]` once for each direction, and merges the outputs."""
+    key = LayerKey(cell)
+    params = tuple(each.params for each in directions)
+    inputs = tuple(_own_inputs(cell, each, xs.shape[0], options.dtype) for each in directions)
+    reverse = tuple(each.reverse for each in directions)
 
     @functools.cache
     def trace() -> TracedCell | str:
-        return trace_cell(key, params, state, directions, xs, call)
+        return trace_cell(key, options, reverse, params, xs, inputs)
+
+    def reason() -> str | None:
+        if not isinstance(cell, GatedCell):
+            return f"{type(cell).__name__} is not a GatedCell"
+        if directions[0].inputs.reset_state is not None:
+            return "the kernel resets only to initial_state, and a reset_state was given"
+        return _fused.unsupported_reason(trace, xs.shape, options.dtype)
 
     implementation = choose(
         "run",
         layer=cell,
-        shape=(*call.given_axes, xs.shape[-1]),
-        requested=call.implementation,
-        reason=lambda: (
-            kernel_obstacle(cell, params) or _fused.unsupported_reason(trace, xs.shape, call.dtype)
-        ),
+        shape=(*options.given_axes, xs.shape[-1]),
+        requested=options.implementation,
+        reason=reason,
         expects_kernel=isinstance(cell, GatedCell),
     )
     traced = trace() if implementation == "pallas" else None
-    return _compute(key, traced, directions, xs, dataclasses.replace(call, implementation=None))
+    chosen = dataclasses.replace(options, implementation=implementation)
+    return _compute(key, traced, chosen, reverse, merge, params, xs, inputs)
+
+
+def _own_inputs(cell: Cell, direction: Direction, batch: int, dtype: np.dtype) -> RowInputs:
+    """The caller's inputs, without those that this cell doesn't take, and with its defaults."""
+    inputs, reset_state = direction.inputs, direction.inputs.reset_state
+    if inputs.resets is not None and reset_state is None:
+        reset_state = fresh_state(cell, (batch,), state_type(dtype))
+    return dataclasses.replace(
+        inputs,
+        reset_state=reset_state,
+        extras=inputs.extras if cell._takes("extras") else None,
+        context=inputs.context if cell._takes("context") else None,
+        dropout_mask=_dropout_mask(unwrapped(cell), direction.key, batch, dtype),
+    )
+
+
+def _dropout_mask(
+    cell: Cell, key: jax.Array | None, batch: int, dtype: np.dtype
+) -> jax.Array | None:
+    if key is None or not isinstance(cell, GatedCell) or not cell.recurrent_dropout:
+        return None
+    if not cell._takes("dropout_mask"):
+        raise ValueError(
+            f"recurrent_dropout can't reach the matmul of {type(cell).__name__}, which overrides "
+            "step. Give that step a keyword dropout_mask=None, and pass it on to super().step."
+        )
+    ones = jnp.ones((batch, cell.output_size), state_type(dtype))
+    return dropout(key, ones, cell.recurrent_dropout)
 
 
 # The choice is made outside this jit, so that it is reported even when the trace is cached.
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
 def _compute(
     key: LayerKey[Cell],
     traced: TracedCell | None,
-    directions: tuple[Direction, ...],
+    options: Options,
+    reverse: tuple[bool, ...],
+    merge: str,
+    params: tuple[Params, ...],
     xs: jax.Array,
-    call: Call,
-) -> tuple[tuple[State, ...], jax.Array]:
+    inputs: tuple[RowInputs, ...],
+) -> tuple[tuple[State, ...], Output]:
     """Runs a cell on the kernel if it comes `traced`, and otherwise on scan."""
-    cell = key.layer
+    cell, dtype = key.layer, options.dtype
     if 0 in xs.shape[:2]:
-        shape = (*xs.shape[:2], len(directions) * cell.output_size)
-        return tuple(each.state for each in directions), jnp.zeros_like(xs, call.dtype, shape)
-
-    sweeps = tuple(_sweep(cell, each, xs.shape[0], call) for each in directions)
-    if traced and call.checkpoint_every is None:
-        params = tuple(each.params for each in directions)
-        reverse = tuple(each.reverse for each in directions)
-        states, ys = _fused.run_cells(
-            traced, params, xs, call.mask, sweeps, reverse=reverse, dtype=call.dtype
-        )
+        states, ys = one_by_one(_no_steps, cell, params, xs, inputs, reverse, dtype)
     else:
-        pairs = zip(directions, sweeps, strict=True)
-        results = (_run_alone(cell, traced, *pair, xs, call) for pair in pairs)
-        states, outputs = zip(*results, strict=True)
-        ys = jnp.concatenate(outputs, axis=-1)
+        engine: Engine = _scan.run_cells if traced is None else _fused.run_cells
+        if options.checkpoint_every is not None:
+            engine = in_chunks(engine, options.checkpoint_every)
+        states, ys = _across_boundaries(engine, traced or cell, params, xs, inputs, reverse, dtype)
+    if merge == "concat":
+        return states, ys
 
-    if call.resets is not None:  # reading backwards ends by crossing the boundary before step 0
-        fresh = fresh_state(cell, (xs.shape[0],), state_type(call.dtype))
-        states = tuple(
-            where_rows(call.resets[:, 0], fresh, state) if each.reverse else state
-            for each, state in zip(directions, states, strict=True)
-        )
-    return states, ys
+    def merge_halves(both: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+        merged = MERGES[merge](*jnp.split(both, 2, axis=-1))
+        return merged[..., 0] if like.ndim == 1 else merged
 
-
-def _sweep(cell: Cell, direction: Direction, batch: int, call: Call) -> Sweep:
-    resets, keep = call.resets, None
-    if resets is not None and direction.reverse:  # the boundary before t is met just before t - 1
-        resets = jnp.pad(resets[:, 1:], ((0, 0), (0, 1)))
-    if direction.key is not None and isinstance(cell, GatedCell) and cell.recurrent_dropout:
-        if overrides_step(cell, GatedCell):
-            raise ValueError(
-                f"recurrent_dropout can't reach the matmul of {type(cell).__name__}, which "
-                "overrides step. Override gates instead, or leave recurrent_dropout at 0."
-            )
-        ones = jnp.ones((batch, cell.output_size), state_type(call.dtype))
-        keep = dropout(direction.key, ones, cell.recurrent_dropout)
-    return Sweep(direction.state, resets, keep)
+    output = _output_shapes(cell, params[0], xs, inputs[0], dtype)
+    return states, jax.tree.map(merge_halves, ys, output)
 
 
-def _run_alone(
-    cell: Cell,
-    traced: TracedCell | None,
-    direction: Direction,
-    sweep: Sweep,
+def _across_boundaries(
+    engine: Engine,
+    cell: Any,
+    params: tuple[Params, ...],
     xs: jax.Array,
-    call: Call,
-) -> tuple[State, jax.Array]:
-    """One direction, on either engine."""
-    reverse, dtype = direction.reverse, call.dtype
+    inputs: tuple[RowInputs, ...],
+    reverse: tuple[bool, ...],
+    dtype: np.dtype,
+) -> tuple[tuple[State, ...], Output]:
+    """Runs an engine on the caller's resets, for whom True at t is a boundary before step t.
 
-    def engine(
-        params: Params, xs: jax.Array, mask: jax.Array | None, sweep: Sweep
-    ) -> tuple[State, jax.Array]:
-        if traced is None:
-            return _scan.run_cell(cell, params, xs, mask, sweep, reverse=reverse, dtype=dtype)
-        (state,), ys = _fused.run_cells(
-            traced, (params,), xs, mask, (sweep,), reverse=(reverse,), dtype=dtype
-        )
-        return state, ys
+    A reverse pass meets that boundary just before step t - 1, and the one at 0 after its last step.
+    """
 
-    if call.checkpoint_every is None:
-        return engine(direction.params, xs, call.mask, sweep)
-    params = cast_floats(direction.params, state_type(dtype))  # gradients add up over the chunks
-    return run_in_chunks(
-        engine, params, xs, call.mask, sweep, reverse=reverse, size=call.checkpoint_every
-    )
+    def before_steps(own: RowInputs, backwards: bool) -> RowInputs:
+        if own.resets is None or not backwards:
+            return own
+        return dataclasses.replace(own, resets=jnp.pad(own.resets[:, 1:], ((0, 0), (0, 1))))
+
+    def at_the_end(state: State, own: RowInputs, backwards: bool) -> State:
+        if own.resets is None or not backwards:
+            return state
+        return where_rows(own.resets[:, 0], own.reset_state, state)
+
+    states, ys = engine(cell, params, xs, tuple(map(before_steps, inputs, reverse)), reverse, dtype)
+    return tuple(map(at_the_end, states, inputs, reverse)), ys
+
+
+def _no_steps(
+    cell: Cell, params: Params, xs: jax.Array, inputs: RowInputs, reverse: bool, dtype: np.dtype
+) -> tuple[State, Output]:
+    """The result when B or T is 0."""
+    return inputs.state, zero_outputs(xs, _output_shapes(cell, params, xs, inputs, dtype), axes=1)
+
+
+def _output_shapes(
+    cell: Cell, params: Params, xs: jax.Array, inputs: RowInputs, dtype: np.dtype
+) -> Output:
+    """The shapes and types of one step's output."""
+    step = functools.partial(take_step, cell, dtype)
+    return jax.eval_shape(step, *step_shapes(params, xs, inputs))[1]

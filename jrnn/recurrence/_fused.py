@@ -14,7 +14,7 @@ from jrnn._transforms import apply_kernel
 from jrnn.cells._gated import MATMUL_PARAMS, Weights
 from jrnn.cells._layer import State, fresh_state
 from jrnn.recurrence import _scan
-from jrnn.recurrence._sweep import Sweep
+from jrnn.recurrence._rows import RowInputs
 from jrnn.recurrence._traced_cell import TracedCell
 from pallas_kernels import recurrence as kernels
 
@@ -39,32 +39,25 @@ def run_cells(
     cell: TracedCell,
     params: tuple[Weights, ...],
     xs: jax.Array,
-    mask: jax.Array | None,
-    sweeps: tuple[Sweep, ...],
-    *,
+    inputs: tuple[RowInputs, ...],
     reverse: tuple[bool, ...],
     dtype: DTypeLike,
 ) -> tuple[tuple[State, ...], jax.Array]:
-    """Runs one direction or two at once, and returns their states and outputs side by side."""
-    return apply_kernel(_FusedLayer(cell, reverse, np.dtype(dtype)), params, (xs, mask, sweeps))
+    """The `Engine` on the kernels, which take two directions at once."""
+    return apply_kernel(_FusedLayer(cell, reverse, np.dtype(dtype)), params, (xs, inputs))
 
 
 @dataclasses.dataclass(frozen=True)
 class _FusedLayer:
-    """A `KernelOp` from each direction's params and `(xs, mask, sweeps)` to `(states, ys)`."""
+    """A `KernelOp` from each direction's params and `(xs, inputs)` to `(states, ys)`."""
 
     cell: TracedCell
     reverse: tuple[bool, ...]
     dtype: np.dtype
 
     def reference(self, params: tuple[Weights, ...], rows: Any) -> Any:
-        cell, (xs, mask, sweeps) = self.cell.key.layer, rows
-        results = [
-            _scan.run_cell(cell, weights, xs, mask, sweep, reverse=reverse, dtype=self.dtype)
-            for weights, sweep, reverse in zip(params, sweeps, self.reverse, strict=True)
-        ]
-        states, ys = zip(*results, strict=True)
-        return states, jnp.concatenate(ys, axis=-1)
+        xs, inputs = rows
+        return _scan.run_cells(self.cell.key.layer, params, xs, inputs, self.reverse, self.dtype)
 
     def value(self, params: tuple[Weights, ...], rows: Any) -> Any:
         return self.forward(params, rows, save=False)[0]
@@ -85,13 +78,13 @@ class _FusedLayer:
         for weights, (*matrices, unit_params) in zip(params, d_weights, strict=True):
             named = dict(zip(names, [*matrices, *unit_params], strict=True))
             d_params.append({name: named[name] for name in weights})
-        d_sweeps = tuple(Sweep(layout.from_parts(parts)) for parts in d_states)
-        return tuple(d_params), (d_xs, None, d_sweeps)
+        d_inputs = tuple(RowInputs(layout.from_parts(parts)) for parts in d_states)
+        return tuple(d_params), (d_xs, d_inputs)
 
     def _arguments(
         self, params: tuple[Weights, ...], rows: Any
     ) -> tuple[list[kernels.Weights], jax.Array, jax.Array | None, list[kernels.Start]]:
-        cell, (xs, mask, sweeps) = self.cell, rows
+        cell, (xs, inputs) = self.cell, rows
 
         def weights(named: Weights) -> kernels.Weights:
             matrices = named["input_kernel"], named["recurrent_kernel"]
@@ -99,10 +92,11 @@ class _FusedLayer:
                 *matrices, named.get("bias"), [named[n] for n in cell.unit_names]
             )
 
-        def start(sweep: Sweep) -> kernels.Start:
+        def start(own: RowInputs) -> kernels.Start:
             fresh = None
-            if sweep.resets is not None:
+            if own.resets is not None:
                 fresh = cell.layout.to_parts(fresh_state(cell.key.layer, (len(xs),), jnp.float32))
-            return kernels.Start(cell.layout.to_parts(sweep.state), sweep.resets, fresh, sweep.keep)
+            state = cell.layout.to_parts(own.state)
+            return kernels.Start(state, own.resets, fresh, own.dropout_mask)
 
-        return list(map(weights, params)), xs, mask, list(map(start, sweeps))
+        return list(map(weights, params)), xs, inputs[0].mask, list(map(start, inputs))

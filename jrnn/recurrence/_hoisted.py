@@ -27,10 +27,18 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
 from jrnn import _checks
-from jrnn.cells._gated import MATMUL_PARAMS, GatedCell, Gates, Weights, hidden_of
+from jrnn.cells._gated import (
+    MATMUL_PARAMS,
+    GatedCell,
+    Gates,
+    Weights,
+    add_bias,
+    entering,
+    hidden_of,
+)
 from jrnn.cells._layer import State
 from jrnn.cells._precision import matmul, state_type
-from jrnn.recurrence._loops import Operands, entering, gated_loop
+from jrnn.recurrence._loops import Operands, plain_loop
 from jrnn.recurrence._timeline import recomputed
 from jrnn.recurrence._traced_gates import TracedGates, unit_params_of
 
@@ -86,7 +94,7 @@ class HoistedLoop:
         if self.by_gate:
             return self._forward(operands, self._advance)[:2]
         # With no gradient to keep anything for, x·W for all steps would be most of the memory.
-        return gated_loop(self.cell, self.dtype, operands)
+        return plain_loop(self.cell, self.dtype, operands)
 
     def _value_and_tangent(self, primals: tuple[Operands], tangents: tuple[Operands]) -> Any:
         def advance(*arguments: Any) -> State:
@@ -99,32 +107,34 @@ class HoistedLoop:
     def _forward(
         self, operands: Operands, advance: Callable[..., State]
     ) -> tuple[State, jax.Array, _Kept]:
-        params, xs, state, keep, timeline = operands
+        params, xs, state, timeline, dropout_mask, *_ = operands
         blocks, advance = self._blocks(params), recomputed(advance)
 
         def step(state: State, inputs: tuple[Blocks, Apart]) -> tuple[State, jax.Array, Any]:
             added, apart = inputs
-            totals = self._totals(added, entering(state, keep), blocks, matmul)
+            totals = self._totals(added, entering(state, dropout_mask), blocks, matmul)
             new_state = advance(unit_params_of(params), state, totals, apart)
             # XLA fills loop buffers of one shape together. Unless these are flat, it allocates
             # that of their gradient at the same time, a whole pass too early.
             flat_totals = [total.ravel() for total in totals]
             return new_state, hidden_of(new_state).astype(self.dtype), (state, flat_totals)
 
-        added, apart = self._sort([self.cell._from_input(each, xs, self.dtype) for each in blocks])
+        added, apart = self._sort(
+            [add_bias(each, matmul(xs, each["input_kernel"], self.dtype)) for each in blocks]
+        )
         state, ys, (states, flat_totals) = timeline.scan(step, state, (added, apart))
         totals = [flat.reshape(added[0].shape) for flat in flat_totals]
         return state, ys, _Kept(states, totals, apart)
 
     def _tangent(self, operands: Operands, d: Operands, kept: _Kept) -> tuple[State, jax.Array]:
-        params, _, state, keep, timeline = operands
+        params, _, state, timeline, dropout_mask, *_ = operands
         blocks, unit_params = self._blocks(params), unit_params_of(params)
-        d_unit_params, d_state, d_fresh, d_stand_in = jax.tree.map(
+        d_unit_params, d_state, d_reset_state, d_stand_in = jax.tree.map(
             lambda primal, tangent: jnp.zeros_like(primal) if _is_zero(tangent) else tangent,
-            (unit_params, state, timeline.fresh, timeline.stand_in),
-            (unit_params_of(d.params), d.state, d.timeline.fresh, d.timeline.stand_in),
+            (unit_params, state, timeline.reset_state, timeline.stand_in),
+            (unit_params_of(d.params), d.state, d.timeline.reset_state, d.timeline.stand_in),
         )
-        d_timeline = dataclasses.replace(timeline, fresh=d_fresh, stand_in=d_stand_in)
+        d_timeline = dataclasses.replace(timeline, reset_state=d_reset_state, stand_in=d_stand_in)
         batch = hidden_of(state).shape[0]
         few_rows = not _checks.is_symbolic((batch,)) and batch <= MAX_FEW_ROWS
         product = _matmul_by_columns if self.by_gate and few_rows else matmul
@@ -132,7 +142,7 @@ class HoistedLoop:
         @recomputed
         def step(d_state: State, inputs: Any) -> tuple[State, jax.Array, None]:
             kept, (d_added, d_apart) = inputs
-            d_totals = self._totals(d_added, entering(d_state, keep), blocks, product)
+            d_totals = self._totals(d_added, entering(d_state, dropout_mask), blocks, product)
             _, d_state = jax.jvp(
                 self._advance, (unit_params, *kept), (d_unit_params, d_state, d_totals, d_apart)
             )
@@ -156,7 +166,7 @@ class HoistedLoop:
 
         d_added, d_apart = self._sort(list(map(d_from_input, blocks, d_blocks, kept.totals)))
         if "recurrent_kernel" in moved:
-            hs = entering(kept.states, operands.keep).astype(self.dtype)
+            hs = entering(kept.states, operands.dropout_mask).astype(self.dtype)
             d_added = [
                 part + self._wide_product(hs, d_block["recurrent_kernel"])
                 for part, d_block in zip(d_added, d_blocks, strict=True)

@@ -50,12 +50,16 @@ class Layout:
         array = self.unflatten(array)
         return jnp.moveaxis(array, len(self.batch), 0) if self.time_major else array
 
+    @property
+    def step_axes(self) -> Shape:
+        """B and T in the caller's order."""
+        return (self.steps, *self.batch) if self.time_major else (*self.batch, self.steps)
+
     def checked_steps(self, name: str, value: Any, meaning: str) -> jax.Array | None:
         """An optional argument with one boolean a step, as `[B, T]`."""
         if value is None:
             return None
-        value = _checks.array(name, value)
-        expected = (self.steps, *self.batch) if self.time_major else (*self.batch, self.steps)
+        value, expected = _checks.array(name, value), self.step_axes
         fix = f"Pass {name}.T." if value.shape == expected[::-1] else ""
         _checks.shape(name, value, expected, f"xs has steps of shape {expected}", fix)
         return self.flatten_steps(_checks.booleans(name, value, meaning))

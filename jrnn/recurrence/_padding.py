@@ -6,50 +6,77 @@ No constant is safe for every cell, nor is the state that a row ends in. So a pa
 one that is really taken, its *stand-in*: the row's first real step, with the state it starts from.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jrnn.cells import ElmanCell, GRUCell, LMUCell, LSTMCell
+from jrnn.cells._all_states import unwrapped
 from jrnn.cells._cell import Cell
-from jrnn.cells._layer import State
+from jrnn.cells._layer import Params, State
 from jrnn.cells._mgu import MGUCell
-from jrnn.recurrence._sweep import Sweep, where_rows
+from jrnn.recurrence._rows import RowInputs, where_rows
 
 _NEVER = 2**31 - 1  # an index past every real one
 _FINITE_CELLS = (ElmanCell, GRUCell, LMUCell, LSTMCell, MGUCell)
 _FINITE_ACTIVATIONS = (jnp.tanh, jax.nn.tanh, jax.nn.sigmoid, jax.nn.hard_sigmoid, jax.nn.relu)
 
 
-class StandIn(NamedTuple):
-    """The arguments of one step for each row. `keep` is recurrent dropout's mask."""
+class _StandIn(NamedTuple):
+    """The arguments of one step for each row."""
 
     x: jax.Array
+    extras: Any
     state: State
-    keep: jax.Array | None
+    context: Any
+    dropout_mask: jax.Array | None
 
 
-def is_always_finite(cell: Cell) -> bool:
+def fill_padding(
+    cell: Cell, params: Params, xs: jax.Array, inputs: RowInputs, *, reverse: bool
+) -> tuple[Params, jax.Array, RowInputs, State | None]:
+    """The arguments with every padded step made safe, and the state that such a step starts from.
+
+    That state is None if the row's own will do.
+    """
+    mask = inputs.mask
+    if mask is None:
+        return params, xs, inputs, None
+    if _is_always_finite(unwrapped(cell)):
+        return params, where_rows(mask, xs, 0), inputs, None
+    stand_in, any_real = _find_stand_in(*jax.lax.stop_gradient((xs, inputs)), mask, reverse)
+    at_each_step = jax.tree.map(lambda leaf: leaf[:, None], (stand_in.x, stand_in.extras))
+    xs, extras = where_rows(mask, (xs, inputs.extras), at_each_step)
+    context = where_rows(mask.any(axis=1), inputs.context, stand_in.context)
+    inputs = dataclasses.replace(
+        inputs, extras=extras, context=context, dropout_mask=stand_in.dropout_mask
+    )
+    return _without_gradient_unless(any_real, params), xs, inputs, stand_in.state
+
+
+def _is_always_finite(cell: Cell) -> bool:
     """Whether the step is known to be finite on zeros and any state, and needs no stand-in."""
     activations = (value for name, value in vars(cell).items() if name.endswith("activation"))
     return type(cell) in _FINITE_CELLS and all(each in _FINITE_ACTIVATIONS for each in activations)
 
 
-def find_stand_in(
-    xs: jax.Array, mask: jax.Array, sweep: Sweep, fresh: State | None, *, reverse: bool
-) -> tuple[StandIn, jax.Array]:
-    """Each row's stand-in, which has no gradient, and whether any step at all is real.
+def _find_stand_in(
+    xs: jax.Array, inputs: RowInputs, mask: jax.Array, reverse: bool
+) -> tuple[_StandIn, jax.Array]:
+    """Each row's stand-in, and whether any step at all is real.
 
     A row with no real step borrows another row's. If there is none to borrow, x is made up.
     """
-    xs, sweep, fresh = jax.lax.stop_gradient((xs, sweep, fresh))
     order = jnp.arange(mask.shape[1], dtype=jnp.int32)[None, :: -1 if reverse else 1]
     first = jnp.where(mask, order, _NEVER).min(axis=1, keepdims=True)
-    state = sweep.state
-    if sweep.resets is not None:
-        state = where_rows((sweep.resets & (order <= first)).any(axis=1), fresh, state)
-    own = StandIn(where_rows(order == first, xs, 0).sum(axis=1), state, sweep.keep)
+    state = inputs.state
+    if inputs.resets is not None:
+        was_reset = (inputs.resets & (order <= first)).any(axis=1)
+        state = where_rows(was_reset, inputs.reset_state, state)
+    x, extras = _pick((xs, inputs.extras), order == first)
+    own = _StandIn(x, extras, state, inputs.context, inputs.dropout_mask)
 
     has_own = mask.any(axis=1)
     lent, found = _lend(own, has_own)
@@ -59,7 +86,7 @@ def find_stand_in(
     return where_rows(has_own, own, jax.tree.map(lambda leaf: leaf[None], lent)), found
 
 
-def without_gradient_unless(condition: jax.Array, tree: Any) -> Any:
+def _without_gradient_unless(condition: jax.Array, tree: Any) -> Any:
     """`tree`, whose gradient is exactly zero if `condition` is False, whatever arrives."""
     return jax.tree.map(lambda leaf: jnp.where(condition, leaf, jax.lax.stop_gradient(leaf)), tree)
 
@@ -69,14 +96,20 @@ def _first_row(rows: Any, wanted: jax.Array) -> tuple[Any, jax.Array]:
     found, index = wanted.any(), jnp.arange(wanted.shape[0], dtype=jnp.int32)
     eligible = wanted | ~found
     chosen = eligible & (index == jnp.where(eligible, index, _NEVER).min(initial=_NEVER))
+    return _pick(rows, chosen), found
+
+
+def _pick(tree: Any, chosen: jax.Array) -> Any:
+    """Of each leaf, the one entry along the last axis of `chosen` at which that is True."""
 
     def pick(leaf: jax.Array) -> jax.Array:  # a sum, since a sharded axis can't be indexed
         if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             data = pick(jax.random.key_data(leaf))
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
-        return where_rows(chosen, leaf, jnp.zeros_like(leaf)).sum(axis=0).astype(leaf.dtype)
+        alone = where_rows(chosen, leaf, jnp.zeros_like(leaf))
+        return alone.sum(axis=chosen.ndim - 1).astype(leaf.dtype)
 
-    return jax.tree.map(pick, rows), found
+    return jax.tree.map(pick, tree)
 
 
 _lend = jax.custom_batching.custom_vmap(_first_row)
@@ -86,7 +119,7 @@ _lend = jax.custom_batching.custom_vmap(_first_row)
 def _lend_across_examples(size: int, mapped: Any, rows: Any, wanted: jax.Array) -> Any:
     """Under `vmap` the examples lend to one another, as rows do.
 
-    If `found` were mapped, `without_gradient_unless` would copy the weights for each example.
+    If `found` were mapped, `_without_gradient_unless` would copy the weights for each example.
     """
     axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped))
     result = _lend(*jax.vmap(_first_row, axes, axis_size=size)(rows, wanted))

@@ -1,11 +1,10 @@
 """Chooses how the scan engine arranges a cell's loop on this machine."""
 
 import dataclasses
-from typing import TypeGuard
 
 from jrnn import _checks, _platform
 from jrnn._checks import Shape
-from jrnn.cells._cell import Cell, overrides_step
+from jrnn.cells._cell import Cell
 from jrnn.cells._gated import GatedCell
 from pallas_kernels import target
 
@@ -23,7 +22,8 @@ class Plan:
 
     Attributes:
         unroll: The number of steps in the loop's body. Those left over get a second loop.
-        hoist: Whether the weights' gradients are taken outside the loop. See `_hoisted`.
+        hoist: Whether the weights' gradients are taken outside the loop, if the step is just two
+            matmuls and the cell's gates. See `_hoisted`.
         by_gate: Whether each gate of a hoisted loop has matmuls of its own. That is faster on a
             CPU, where a GPU wants few launches.
     """
@@ -35,18 +35,12 @@ class Plan:
 
 def plan_for(cell: Cell, shape: Shape) -> Plan:
     """The plan for inputs of shape `[B, T, D]`, of which B and T may be symbolic."""
-    if shape[1] == 1 or not is_gated(cell):
+    if shape[1] == 1 or not isinstance(cell, GatedCell):
         return Plan()
-    hoist = not cell._mixing_option()
     if target.default_device().platform == "cpu":
-        hoist &= cell.hidden_size >= MIN_WIDE_UNITS
+        hoist = cell.hidden_size >= MIN_WIDE_UNITS
         return Plan(hoist=hoist, by_gate=hoist)
-    return Plan(hoist=hoist, unroll=_gpu_unroll(cell, shape) if _platform.on_gpu() else 1)
-
-
-def is_gated(cell: Cell) -> TypeGuard[GatedCell]:
-    """Whether the cell's step is that of `GatedCell`."""
-    return isinstance(cell, GatedCell) and not overrides_step(cell, GatedCell)
+    return Plan(hoist=True, unroll=_gpu_unroll(cell, shape) if _platform.on_gpu() else 1)
 
 
 def _gpu_unroll(cell: GatedCell, shape: Shape) -> int:

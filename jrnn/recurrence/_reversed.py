@@ -23,6 +23,9 @@ class Reversed(Layer):
     def output_size(self) -> int:
         return self.cell.output_size
 
+    def _takes(self, keyword: str) -> bool:
+        return self.cell._takes(keyword)
+
     def init(self, key: jax.Array, input_size: int, *, dtype: DTypeLike = jnp.float32) -> Params:
         return build(self.cell.init, key, input_size, dtype=dtype)
 

@@ -8,8 +8,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jrnn import _checks
 from jrnn.cells._cell import EMBED_FIRST
+from jrnn.cells._keywords import checked_input
 from jrnn.cells._layer import (
     Layer,
+    Output,
     Params,
     State,
     checked_layer,
@@ -19,9 +21,9 @@ from jrnn.cells._layer import (
     state_template,
 )
 from jrnn.cells._precision import is_float, matmul_type, state_type
-from jrnn.recurrence._engines import Call, Direction
+from jrnn.recurrence._engines import Direction, Options
 from jrnn.recurrence._layout import Layout
-from jrnn.recurrence._sweep import where_rows
+from jrnn.recurrence._rows import RowInputs, where_rows
 from jrnn.recurrence._walk import run_layer
 
 
@@ -34,17 +36,21 @@ def run(
     lengths: Any = None,
     mask: ArrayLike | None = None,
     resets: ArrayLike | None = None,
+    reset_state: State | None = None,
+    extras: Any = None,
+    context: Any = None,
     reverse: bool = False,
     time_major: bool = False,
     dtype: DTypeLike | None = None,
     dropout_key: jax.Array | None = None,
     checkpoint_every: int | None = None,
     implementation: str | None = None,
-) -> tuple[State, jax.Array]:
+) -> tuple[State, Output]:
     """Runs a layer over a batch of sequences.
 
     B stands for any number of batch axes, none included. At a step that `lengths` or `mask` hides,
-    the state passes through, the output is zero, and the input is never used, so it may be NaN.
+    the state passes through, the output is zero, and neither the input nor `extras` is used, so
+    they may be NaN.
 
     Args:
         layer: A cell, a `Stack` or a `Bidirectional`.
@@ -55,9 +61,15 @@ def run(
             they are concrete. If traced, they make that row NaN, with zero gradient.
         mask: `[B, T]`, True at real steps. It may have holes and left padding.
         resets: `[B, T]`, True at t for a boundary before step t. Crossing one, in either direction,
-            replaces the state with `layer.initial_state`. Those at or past `lengths` are ignored.
+            replaces the state with `reset_state`. Those at or past `lengths` are ignored.
+        reset_state: The state that resets return to, shaped like `state`. None means
+            `layer.initial_state`.
+        extras: A pytree of arrays `[B, T, ...]` of any types. Each cell whose `step` names the
+            keyword `extras` is given one step of it.
+        context: A pytree of arrays `[B, ...]` of any types. Each cell whose `step` names the
+            keyword `context` is given all of it at every step.
         reverse: Whether to read the steps last to first. Outputs stay aligned with their inputs.
-        time_major: Whether T comes first in `xs`, `mask`, `resets` and the outputs.
+        time_major: Whether T comes first in `xs`, `mask`, `resets`, `extras` and the outputs.
         dtype: The type of the matmuls and the outputs. None promotes `xs` with `params`. States and
             gate arithmetic are float32, or float64 when this is.
         dropout_key: A PRNG key, which turns on the dropout of `layer`.
@@ -65,10 +77,12 @@ def run(
         implementation: `"scan"`, `"pallas"` (the kernel), or None for the kernel where it applies.
 
     Returns:
-        The state after the last real step, and the outputs `[B, T, layer.output_size]`.
+        The state after the last real step, and the outputs `[B, T, layer.output_size]`. If the
+        cell's output is a pytree, so are they, with leaves `[B, T, ...]` in the cell's own types.
 
     Raises:
         ShapeError: If the shapes don't fit one another.
+        ValueError: If no cell takes the `extras` or the `context`.
         UnsupportedError: If `implementation` is `"pallas"` and no kernel applies.
 
     Examples:
@@ -94,6 +108,8 @@ def run(
     dtype = matmul_type(dtype, xs, params)
     mask = layout.checked_steps("mask", mask, "a real step")
     resets = layout.checked_steps("resets", resets, "a boundary before this step")
+    extras = checked_input(layer, "extras", extras, layout.step_axes, "xs has steps of shape")
+    context = checked_input(layer, "context", context, layout.batch, "xs has batch shape")
 
     valid = None
     if lengths is not None:
@@ -109,17 +125,37 @@ def run(
     else:
         state = checked_state(layer, state, layout.batch, state_type(dtype))
         state = _cleared(jax.tree.map(layout.flatten, state), valid)
+    if reset_state is not None:
+        reset_state = checked_state(
+            layer, reset_state, layout.batch, state_type(dtype), "reset_state"
+        )
 
-    call = Call(mask, resets, xs.shape[:-1], dtype, checkpoint_every, implementation)
-    direction = Direction(params, state, dropout_key, reverse)
-    state, ys = run_layer(layer, direction, layout.flatten_steps(xs), call)
+    inputs = RowInputs(
+        state=state,
+        mask=mask,
+        resets=resets,
+        reset_state=None if resets is None else jax.tree.map(layout.flatten, reset_state),
+        extras=jax.tree.map(layout.flatten_steps, extras),
+        context=jax.tree.map(layout.flatten, context),
+    )
+    direction = Direction(params, inputs, dropout_key, reverse)
+    options = Options(xs.shape[:-1], dtype, checkpoint_every, implementation)
+    state, ys = run_layer(layer, direction, layout.flatten_steps(xs), options)
 
     if valid is not None:
-        # All steps of a bad row are masked, which stops its gradient. So adding NaN is enough, and
-        # unlike a select it costs the backward pass nothing.
-        ys += _checks.spoil_rows(jnp.zeros_like(valid, dtype), valid)[:, None, None]
+        ys = jax.tree.map(lambda leaf: _spoiled(leaf, valid), ys)
         state = _checks.spoil_rows(state, valid)
-    return jax.tree.map(layout.unflatten, state), layout.unflatten_steps(ys)
+    return jax.tree.map(layout.unflatten, state), jax.tree.map(layout.unflatten_steps, ys)
+
+
+def _spoiled(outputs: jax.Array, valid: jax.Array) -> jax.Array:
+    """Outputs `[B, T, ...]` with NaN, or -1, in the rows that aren't `valid`."""
+    if not is_float(outputs):
+        return _checks.spoil_rows(outputs, valid)
+    # All steps of a bad row are masked, which stops its gradient. So adding NaN is enough, and
+    # unlike a select it costs the backward pass nothing.
+    marks = _checks.spoil_rows(jnp.zeros_like(valid, outputs.dtype), valid)
+    return outputs + jnp.expand_dims(marks, range(1, outputs.ndim))
 
 
 def _cleared(state: State, valid: jax.Array | None) -> State:

@@ -9,7 +9,8 @@ from jax.typing import DTypeLike
 
 from jrnn import _checks
 from jrnn._checks import Shape
-from jrnn.cells._layer import Layer, Params, State, build, checked_layer
+from jrnn.cells._layer import Layer, Output, Params, State, build, checked_layer
+from jrnn.cells._precision import is_float
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -60,6 +61,19 @@ class Stack(Layer):
     ) -> tuple[State, ...]:
         """Each layer's initial state."""
         return tuple(build(layer.initial_state, batch_shape, dtype=dtype) for layer in self.layers)
+
+    def _takes(self, keyword: str) -> bool:
+        return any(layer._takes(keyword) for layer in self.layers)
+
+
+def next_input(layer: Layer, output: Output, rank: int) -> jax.Array:
+    """The output of a layer inside a stack, if the next layer can read it."""
+    if not (isinstance(output, jax.Array) and output.ndim == rank and is_float(output)):
+        raise ValueError(
+            f"{layer!r} gives {_checks.describe(output)} as its output, but the next layer needs "
+            "one array of features. In a Stack, only the last layer may return a pytree."
+        )
+    return output
 
 
 def _checked_layers(name: str, layers: Iterable[Layer]) -> tuple[Layer, ...]:

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jrnn.cells._layer import State
-from jrnn.recurrence._sweep import where_rows
+from jrnn.cells._layer import Output, State
+from jrnn.recurrence._rows import where_rows
 
 # From a state and one step's inputs to the new state, the output, and anything else to be kept.
-Step = Callable[[State, Any], tuple[State, jax.Array, Any]]
+Step = Callable[[State, Any], tuple[State, Output, Any]]
 
 # Marks a part of a step that the backward pass computes again, so that only its arguments are kept.
 recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
@@ -25,8 +25,8 @@ class Timeline:
 
     Attributes:
         real: `[T, B]`, False at the steps whose results are dropped.
-        resets: `[T, B]`, True where the state becomes `fresh` just before the step.
-        fresh: The cell's initial state, if there are resets.
+        resets: `[T, B]`, True where the state becomes `reset_state` just before the step.
+        reset_state: What resets return to, if there are any.
         stand_in: The state that a dropped step starts from, if not from the row's own.
         reverse: Whether the steps run last to first.
         unroll: The number of steps in the loop's body.
@@ -34,15 +34,15 @@ class Timeline:
 
     real: jax.Array | None
     resets: jax.Array | None
-    fresh: State | None
+    reset_state: State | None
     stand_in: State | None
     reverse: bool = dataclasses.field(metadata={"static": True})
     unroll: int = dataclasses.field(metadata={"static": True})
 
     def scan(
         self, step: Step, state: State, inputs: Any, *, fenced: bool = False
-    ) -> tuple[State, jax.Array, Any]:
-        """The last state, the outputs `[T, B, H]`, and what each step kept.
+    ) -> tuple[State, Output, Any]:
+        """The last state, the outputs `[T, B, ...]`, and what each step kept.
 
         With `fenced`, XLA can't merge the steps of an unrolled body, and hold all their values.
         """
@@ -54,13 +54,13 @@ class Timeline:
         def body(state: State, at_step: Any) -> tuple[State, Any]:
             x, real, reset = at_step
             if reset is not None:
-                state = _select(reset, self.fresh, state)
+                state = _select(reset, self.reset_state, state)
             if real is None:
                 state, y, kept = step(state, x)
                 return state, (y, kept)
             start = state if self.stand_in is None else _select(real, state, self.stand_in)
             new_state, y, kept = step(start, x)
-            state, y = _select(real, (new_state, y), (state, jnp.zeros_like(y)))
+            state, y = _select(real, (new_state, y), (state, jax.tree.map(jnp.zeros_like, y)))
             return state, (y, kept)
 
         steps = (inputs, self.real, self.resets)

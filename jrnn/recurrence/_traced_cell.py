@@ -12,6 +12,8 @@ from jrnn.cells._gated import MATMUL_PARAMS, GatedCell, Weights, hidden_of
 from jrnn.cells._key import LayerKey, cache_like_jit
 from jrnn.cells._layer import State
 from jrnn.cells._precision import is_float
+from jrnn.recurrence._rows import RowInputs, step_shapes
+from jrnn.recurrence._traced_gates import has_gated_step
 from pallas_kernels import recurrence as kernels
 
 
@@ -48,17 +50,29 @@ class TracedCell:
     layout: StateLayout
 
 
-@cache_like_jit(0)
+@cache_like_jit(0, 1, 2)
 def trace_cell(
-    key: LayerKey[GatedCell], params: Weights, state: State, *other_arguments: Any
+    key: LayerKey[GatedCell],
+    options: Any,
+    reverse: tuple[bool, ...],
+    all_params: tuple[Weights, ...],
+    xs: jax.Array,
+    inputs: tuple[RowInputs, ...],
 ) -> TracedCell | str:
-    """Traces a cell on a state `[B, H]`, or says why the kernels can't run it.
+    """Traces a cell on an engine's arguments, or says why the kernels can't run it.
 
-    `other_arguments` are the rest of what scan is compiled for. With them in the cache's key, the
-    two implementations trace `gates` afresh on the same occasions.
+    The cache's key holds all that scan is compiled for, so that the two implementations trace
+    `gates` afresh on the same occasions.
     """
-    cell = key.layer
+    cell, params, state = key.layer, all_params[0], inputs[0].state
     name = type(cell).__name__
+    if inputs[0].extras is not None or inputs[0].context is not None:
+        return f"{name} takes extras or a context, and the kernel runs only gates"
+    if not has_gated_step(cell, options.dtype, step_shapes(params, xs, inputs[0])):
+        return f"{name}'s step is more than two matmuls and its gates"
+    for unit_name, value in params.items():
+        if unit_name not in MATMUL_PARAMS and value.shape != (cell.hidden_size,):
+            return f"params[{unit_name!r}] doesn't have one value a unit"
     leaves, tree = jax.tree.flatten(state)
     if any(leaf.shape[1:] != (cell.hidden_size,) or not is_float(leaf) for leaf in leaves):
         return f"{name}'s state has a part that isn't one float a unit"

@@ -1,17 +1,47 @@
-"""A cell's `gates`, traced once, and what the hoisted loop has to know about them."""
+"""Whether a cell's step is just two matmuls and its `gates`, and those gates, traced once."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.typing import DTypeLike
 
-from jrnn.cells._gated import MATMUL_PARAMS, GatedCell, Gates, Weights, hidden_of
-from jrnn.cells._layer import State
+from jrnn.cells._cell import overrides_step
+from jrnn.cells._gated import MATMUL_PARAMS, GatedCell, Gates, Weights, hidden_of, unit_params_like
+from jrnn.cells._key import attributes
+from jrnn.cells._layer import State, checked_result
 from jrnn.cells._precision import is_float
-from jrnn.recurrence._loops import checked_new_state
+from jrnn.cells._step import take_step
+
+
+def has_gated_step(cell: GatedCell, dtype: DTypeLike, arguments: Sequence[Any]) -> bool:
+    """Whether the cell's step on these arguments of `take_step` is `gates(state, x·W + b, h·R)`.
+
+    That is so if it traces to the same program as `GatedCell.step`. Both are traced on a copy of
+    the cell whose gates are one opaque operation, so that only what surrounds them is compared.
+    """
+    if not overrides_step(cell, GatedCell):
+        return True
+    copy = object.__new__(type(cell))
+    for name, value in attributes(cell):
+        object.__setattr__(copy, name, value)
+    vars(copy)["gates"] = lambda *arguments: jax.lax.optimization_barrier(arguments)[1]
+
+    def program() -> tuple[str, Any]:
+        step = functools.partial(take_step, copy, dtype)
+        jaxpr, result = jax.make_jaxpr(step, return_shape=True)(*arguments)
+        return str(jaxpr), jax.tree.structure(result)
+
+    try:
+        own = program()
+        vars(copy)["step"] = functools.partial(GatedCell.step, copy)
+        return own == program()
+    except Exception:  # the cell's parameters or state don't fit GatedCell.step
+        return False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,12 +61,12 @@ class TracedGates:
 
     @classmethod
     def of(cls, cell: GatedCell, params: Weights, state: State) -> "TracedGates":
-        """Traces a cell whose options mix no units."""
+        """Traces a cell for which `has_gated_step` holds."""
 
         def gates(from_input: Gates, from_hidden: Gates, params: Weights, state: State) -> State:
-            params = cell._unit_params(params, from_input[0])
+            params = unit_params_like(from_input[0], params)
             new_state = cell.gates(params, state, from_input, from_hidden)
-            return checked_new_state(cell, state, new_state)
+            return checked_result(f"{type(cell).__name__}.gates()", new_state, state)
 
         h, count = hidden_of(state), cell.num_gates
         inputs = (jnp.zeros_like(h, shape=(h.shape[0], cell.hidden_size)),) * count

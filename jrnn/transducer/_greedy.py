@@ -17,7 +17,7 @@ from jrnn.ctc._frames import log_probabilities
 from jrnn.ctc._split_log import SplitLog
 from jrnn.decoding._hypotheses import Hypotheses
 from jrnn.decoding._stream import NO_LABEL
-from jrnn.recurrence._sweep import where_rows
+from jrnn.recurrence._rows import where_rows
 from jrnn.transducer._joiner import fill_padding
 
 

@@ -102,16 +102,18 @@ def test_a_gated_cell_gets_the_kernel(cell, kernels):
 
 
 @pytest.mark.parametrize(
-    ("cell", "reason"),
+    "cell",
     [
-        (Doubled(4), "Doubled overrides step"),
-        (jrnn.LSTMCell(4, projection_size=2), "projection_size"),
-        (jrnn.LSTMCell(4, layer_norm=True), "layer_norm"),
-        (jrnn.GRUCell(4, layer_norm=True), "layer_norm"),
-        (jrnn.GRUCell(4, reset_after=False), "reset_after=False"),
+        Doubled(4),
+        jrnn.LSTMCell(4, projection_size=2),
+        jrnn.LSTMCell(4, projection_size=4),
+        jrnn.LSTMCell(4, layer_norm=True),
+        jrnn.GRUCell(4, layer_norm=True),
+        jrnn.GRUCell(4, reset_after=False),
     ],
 )
-def test_a_gated_cell_that_loses_the_kernel_says_why(cell, reason, kernels):
+def test_a_gated_cell_that_loses_the_kernel_says_why(cell, kernels):
+    reason = "more than two matmuls"
     assert reason in decision(cell).reason
     params = random_params(cell, 3)
     with pytest.warns(jrnn.FallbackWarning, match=reason):

@@ -335,7 +335,7 @@ def test_gates_with_no_derivative_still_run(planned):
         ("cpu", jrnn.LSTMCell(64), 100, CPU),
         ("cpu", jrnn.LSTMCell(64), 1, PLAIN),
         ("gpu", jrnn.LSTMCell(H), 1001, Plan(hoist=True, unroll=_plan.GPU_UNROLL)),
-        ("gpu", jrnn.LSTMCell(H, layer_norm=True), 37, Plan(unroll=4)),
+        ("gpu", jrnn.LSTMCell(H, layer_norm=True), 37, Plan(hoist=True, unroll=4)),
         ("gpu", jrnn.LSTMCell(1024), 100, Plan(hoist=True, unroll=5)),
         ("gpu", jrnn.LSTMCell(H), 10, Plan(hoist=True)),
         ("tpu", jrnn.LSTMCell(H), 100, Plan(hoist=True)),

@@ -156,7 +156,7 @@ def test_explain_prints_a_line_a_decision_and_never_warns(kernels):
     fused, plain = str(jrnn.explain(jrnn.run, layer, abstract_params(layer), XS)).splitlines()
     assert fused == "run of LSTMCell(hidden_size=4) on (2, 5, 3): pallas (the fused kernel applies)"
     assert ": scan (" in plain
-    assert "layer_norm" in plain.split(": scan")[1]
+    assert "more than two matmuls" in plain.split(": scan")[1]
 
 
 def test_explain_sees_through_a_warm_jit_and_leaves_it_warm():
