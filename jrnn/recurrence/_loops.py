@@ -9,7 +9,7 @@ from jrnn._varying import varying_alike
 from jrnn.cells._cell import Cell
 from jrnn.cells._layer import Output, Params, State
 from jrnn.cells._step import take_step
-from jrnn.recurrence._timeline import Timeline
+from jrnn.recurrence._timeline import Timeline, recomputed
 
 
 class Operands(NamedTuple):
@@ -33,4 +33,8 @@ def plain_loop(cell: Cell, dtype: DTypeLike, operands: Operands) -> tuple[State,
         (state, output), _ = varying_alike((result, state))
         return state, output, None
 
+    if context is not None:
+        # A step that reads a whole context, as attention does, has large elementwise values. The
+        # backward pass computes them again from the products, which are all that it keeps.
+        step = recomputed(step, policy=jax.checkpoint_policies.dots_saveable)
     return timeline.scan(step, state, (xs, extras), fenced=True)[:2]
