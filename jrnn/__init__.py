@@ -17,6 +17,9 @@ from jrnn.cells import (
     LMUState,
     LSTMCell,
     LSTMState,
+    MinGRUCell,
+    SLSTMCell,
+    SLSTMState,
 )
 from jrnn.ctc import (
     CTCAlignment,
@@ -46,7 +49,10 @@ __all__ = [
     "LMUState",
     "LSTMCell",
     "LSTMState",
+    "MinGRUCell",
     "RNNTDecoder",
+    "SLSTMCell",
+    "SLSTMState",
     "ShapeError",
     "Stack",
     "UnsupportedError",

@@ -7,6 +7,8 @@ from jrnn.cells._gated import GatedCell
 from jrnn.cells._gru import GRUCell
 from jrnn.cells._lmu import LMUCell, LMUState
 from jrnn.cells._lstm import LSTMCell, LSTMState
+from jrnn.cells._min_gru import MinGRUCell
+from jrnn.cells._slstm import SLSTMCell, SLSTMState
 
 __all__ = [
     "AllStates",
@@ -18,4 +20,7 @@ __all__ = [
     "LMUState",
     "LSTMCell",
     "LSTMState",
+    "MinGRUCell",
+    "SLSTMCell",
+    "SLSTMState",
 ]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jrnn.cells import ElmanCell, GRUCell, LMUCell, LSTMCell
+from jrnn.cells import ElmanCell, GRUCell, LMUCell, LSTMCell, MinGRUCell, SLSTMCell
 from jrnn.cells._all_states import unwrapped
 from jrnn.cells._cell import Cell
 from jrnn.cells._layer import Params, State
@@ -20,7 +20,7 @@ from jrnn.cells._mgu import MGUCell
 from jrnn.recurrence._rows import RowInputs, where_rows
 
 _NEVER = 2**31 - 1  # an index past every real one
-_FINITE_CELLS = (ElmanCell, GRUCell, LMUCell, LSTMCell, MGUCell)
+_FINITE_CELLS = (ElmanCell, GRUCell, LMUCell, LSTMCell, MGUCell, MinGRUCell, SLSTMCell)
 _FINITE_ACTIVATIONS = (jnp.tanh, jax.nn.tanh, jax.nn.sigmoid, jax.nn.hard_sigmoid, jax.nn.relu)
 
 

@@ -42,6 +42,7 @@ PARAMETERS = {
     jrnn.GRUCell(5, reset_after=False, layer_norm=True): GRU
     | {"input_scale": (15,), "recurrent_scale": (15,)},
     jrnn.ElmanCell(5): {"input_kernel": (3, 5), "recurrent_kernel": (5, 5), "bias": (5,)},
+    jrnn.MinGRUCell(5): {"input_kernel": (3, 10), "bias": (10,)},
     jrnn.LMUCell(5, order=4, theta=6.0, memory_size=2): {
         "input_encoder": (3, 2),
         "hidden_encoder": (5, 2),
@@ -63,7 +64,7 @@ def test_a_step_follows_the_equations(cell):
     assert_close((new_state, y[:, None]), expected, tolerance(jnp.float64))
 
 
-@pytest.mark.parametrize("cell", PARAMETERS, ids=repr)
+@pytest.mark.parametrize("cell", [*PARAMETERS, jrnn.SLSTMCell(6, num_heads=2)], ids=repr)
 @pytest.mark.parametrize("batch_shape", [(), (2, 4)])
 def test_step_fits_lax_scan_with_16_bit_weights_and_any_batch_axes(cell, batch_shape):
     def unroll(xs):

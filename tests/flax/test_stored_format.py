@@ -70,6 +70,13 @@ LAYERS = [
         {"h": (2, 4), "memory": (2, 10)},
     ),
     (
+        jrnn.SLSTMCell(4, num_heads=2),
+        LSTM | {"recurrent_kernel": (2, 2, 8)},
+        H_AND_C | {"n": (2, 4), "m": (2, 4)},
+    ),
+    (jrnn.MinGRUCell(4), {"input_kernel": (3, 8), "bias": (8,)}, H),
+    (jrnn.AllStates(jrnn.LSTMCell(4)), LSTM, H_AND_C),
+    (
         jrnn.Bidirectional(jrnn.LSTMCell(4), backward=jrnn.GRUCell(4)),
         under("0", LSTM) | under("1", GRU),
         under("0", H_AND_C) | under("1", H),

@@ -60,6 +60,7 @@ def step(cell, params, state, x):
         jrnn.GRUCell: _gru,
         jrnn.ElmanCell: _elman,
         jrnn.LMUCell: _lmu,
+        jrnn.MinGRUCell: _min_gru,
     }
     if type(cell) in equations:
         return equations[type(cell)](cell, params, state, x)
@@ -108,6 +109,11 @@ def _gru(cell, p, h, x):
 def _elman(cell, p, h, x):
     activation = {"tanh": np.tanh, "relu": lambda a: np.maximum(a, 0)}[cell.activation.__name__]
     return activation(x @ p["input_kernel"] + h @ p["recurrent_kernel"] + p.get("bias", 0))
+
+
+def _min_gru(cell, p, h, x):
+    z, n = np.split(x @ p["input_kernel"] + p["bias"], 2)
+    return h + sigmoid(z) * (n - h)
 
 
 def _lmu(cell, p, state, x):
