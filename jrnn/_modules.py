@@ -7,16 +7,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jrnn import _checks
+from jrnn._checks import Shape
 from jrnn.cells import Cell, GatedCell
 from jrnn.cells._all_states import unwrapped
 from jrnn.cells._boxes import box_api, rebox
+from jrnn.cells._cell import EMBED_FIRST
 from jrnn.cells._gated import DRAWN_BY
-from jrnn.cells._layer import Layer, Params, State, fresh_state
+from jrnn.cells._keywords import checked_input
+from jrnn.cells._layer import Layer, Output, Params, State, fresh_state
 from jrnn.cells._precision import state_type
 from jrnn.recurrence import Bidirectional, Stack
+from jrnn.recurrence._stack import check_one_way
 
 
 def stack_of(cell: Cell, num_layers: int, bidirectional: bool, dropout: float) -> Stack:
@@ -88,6 +92,30 @@ def run_options(module: Any) -> dict[str, Any]:
     """The arguments of `run` that a module takes on its constructor."""
     names = ("dtype", "time_major", "checkpoint_every", "implementation")
     return {name: getattr(module, name) for name in names}
+
+
+def initial_state(module: Any, batch_shape: Shape) -> State:
+    """The initial state of a module's layer, in the type that a call returns."""
+    dtype = module.param_dtype if module.dtype is None else module.dtype
+    return fresh_state(module.layer, batch_shape, state_type(dtype))
+
+
+def call_on_one_step(
+    module: Any, state: State, x: ArrayLike, extras: Any, **options: Any
+) -> tuple[State, Output]:
+    """Calls a module on a sequence of length 1, and takes the time axis off its outputs."""
+    check_one_way(module.layer)
+    x = _checks.floats("x", x, EMBED_FIRST)
+    _checks.min_rank("x", x, 1, "[..., D]")
+    extras = checked_input(module.layer, "extras", extras, x.shape[:-1], "x has batch shape")
+    time = 0 if module.time_major else x.ndim - 1
+    xs, extras = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, time), (x, extras))
+    # A subclass's own __call__ need not know the keywords that aren't used.
+    given = {
+        name: each for name, each in (options | {"extras": extras}).items() if each is not None
+    }
+    state, ys = module(xs, state, **given)
+    return state, jax.tree.map(lambda leaf: jnp.squeeze(leaf, time), ys)
 
 
 def has_dropout(layer: Layer) -> bool:

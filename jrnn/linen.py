@@ -12,7 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 import jrnn
 from jrnn import _checks, _modules
-from jrnn.cells._layer import Layer, Params, State, build, checked_layer
+from jrnn._checks import Shape
+from jrnn.cells._layer import Layer, Output, Params, State, build, checked_layer
 
 __all__ = ["GRU", "LSTM", "RNN", "Cell"]
 
@@ -36,9 +37,12 @@ class _Recurrent(nn.Module, kw_only=True):
         lengths: Any = None,
         mask: ArrayLike | None = None,
         resets: ArrayLike | None = None,
+        reset_state: State | None = None,
+        extras: Any = None,
+        context: Any = None,
         reverse: bool = False,
         deterministic: bool | None = None,
-    ) -> tuple[State, jax.Array]:
+    ) -> tuple[State, Output]:
         """Runs the layer, as `jrnn.run` does.
 
         Args:
@@ -47,6 +51,9 @@ class _Recurrent(nn.Module, kw_only=True):
             lengths: The number of real steps in each row, `[B]`.
             mask: True at real steps, `[B, T]`.
             resets: True where a new episode starts, `[B, T]`.
+            reset_state: The state that resets return to. None means `layer.initial_state`.
+            extras: A pytree of arrays `[B, T, ...]`, for cells whose step takes `extras`.
+            context: A pytree of arrays `[B, ...]`, for cells whose step takes `context`.
             reverse: Whether to read the real steps last to first.
             deterministic: Whether dropout is off. A layer with dropout needs it here or on the
                 constructor, and draws from the `"dropout"` stream when it is False.
@@ -62,9 +69,34 @@ class _Recurrent(nn.Module, kw_only=True):
             lengths=lengths,
             mask=mask,
             resets=resets,
+            reset_state=reset_state,
+            extras=extras,
+            context=context,
             reverse=reverse,
             dropout_key=self._dropout_key(deterministic),
             **_modules.run_options(self),
+        )
+
+    @nn.nowrap
+    def initial_state(self, batch_shape: Shape) -> State:
+        """The state that a call starts from, with leaves `[*batch_shape, ...]`."""
+        return _modules.initial_state(self, batch_shape)
+
+    def step(
+        self,
+        state: State,
+        x: ArrayLike,
+        *,
+        extras: Any = None,
+        context: Any = None,
+        deterministic: bool | None = None,
+    ) -> tuple[State, Output]:
+        """Takes one step on `x [B, D]`, as a call with T = 1 would, dropout included.
+
+        Neither `extras` nor the output has a time axis. The layer must read one way.
+        """
+        return _modules.call_on_one_step(
+            self, state, x, extras, context=context, deterministic=deterministic
         )
 
     def _dropout_key(self, deterministic: bool | None) -> jax.Array | None:
@@ -86,7 +118,7 @@ class RNN(_Recurrent):
         layer: A cell, a `Bidirectional` or a `Stack`.
         dtype: The type of matmuls and outputs. None promotes the inputs with the parameters.
         param_dtype: The type of the parameters.
-        time_major: Whether T is the first axis of inputs, outputs, `mask` and `resets`.
+        time_major: Whether T is the first axis of inputs, outputs, `mask`, `resets` and `extras`.
         checkpoint_every: Keep one state in this many for the backward pass.
         implementation: None, `"scan"` or `"pallas"`.
         deterministic: Whether dropout is off. None leaves it to each call.
@@ -121,7 +153,7 @@ class _Stacked(_Recurrent):
 
     @property
     def layer(self) -> jrnn.Stack:
-        """The layer, for `layer.initial_state` and `layer.output_size`."""
+        """The layer, for `layer.output_size`."""
         cell = self._cell_type(self.hidden_size)
         return _modules.stack_of(cell, self.num_layers, self.bidirectional, self.dropout)
 

@@ -10,7 +10,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 import jrnn
 from jrnn import _checks, _modules
-from jrnn.cells._layer import Layer, Params, State, build, checked_layer
+from jrnn._checks import Shape
+from jrnn.cells._layer import Layer, Output, Params, State, build, checked_layer
 
 __all__ = ["GRU", "LSTM", "RNN", "Cell"]
 
@@ -23,14 +24,14 @@ class RNN(nnx.Module):
         in_features: D, the size of the inputs' last axis.
         dtype: The type of matmuls and outputs. None promotes the inputs with the parameters.
         param_dtype: The type of the parameters.
-        time_major: Whether T is the first axis of inputs, outputs, `mask` and `resets`.
+        time_major: Whether T is the first axis of inputs, outputs, `mask`, `resets` and `extras`.
         checkpoint_every: Keep one state in this many for the backward pass.
         implementation: None, `"scan"` or `"pallas"`.
         deterministic: Whether dropout is off. `.train()`, `.eval()` and `nnx.view` set it.
         rngs: Gives the `params` stream, and the `dropout` stream if the layer has dropout.
 
     Attributes:
-        layer: The layer, for `layer.initial_state` and `layer.output_size`.
+        layer: The layer, for `layer.output_size`.
         weights: The tree that `layer.init` returns, with an `nnx.Param` for each array.
 
     Examples:
@@ -74,10 +75,13 @@ class RNN(nnx.Module):
         lengths: Any = None,
         mask: ArrayLike | None = None,
         resets: ArrayLike | None = None,
+        reset_state: State | None = None,
+        extras: Any = None,
+        context: Any = None,
         reverse: bool = False,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | jax.Array | None = None,
-    ) -> tuple[State, jax.Array]:
+    ) -> tuple[State, Output]:
         """Runs the layer, as `jrnn.run` does.
 
         Args:
@@ -86,6 +90,9 @@ class RNN(nnx.Module):
             lengths: The number of real steps in each row, `[B]`.
             mask: True at real steps, `[B, T]`.
             resets: True where a new episode starts, `[B, T]`.
+            reset_state: The state that resets return to. None means `layer.initial_state`.
+            extras: A pytree of arrays `[B, T, ...]`, for cells whose step takes `extras`.
+            context: A pytree of arrays `[B, ...]`, for cells whose step takes `context`.
             reverse: Whether to read the real steps last to first.
             deterministic: Overrides the module's own setting for this call.
             rngs: An `nnx.Rngs`, a stream or a key for this call's dropout, in place of its own.
@@ -106,9 +113,34 @@ class RNN(nnx.Module):
             lengths=lengths,
             mask=mask,
             resets=resets,
+            reset_state=reset_state,
+            extras=extras,
+            context=context,
             reverse=reverse,
             dropout_key=dropout_key,
             **_modules.run_options(self),
+        )
+
+    def initial_state(self, batch_shape: Shape) -> State:
+        """The state that a call starts from, with leaves `[*batch_shape, ...]`."""
+        return _modules.initial_state(self, batch_shape)
+
+    def step(
+        self,
+        state: State,
+        x: ArrayLike,
+        *,
+        extras: Any = None,
+        context: Any = None,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | nnx.RngStream | jax.Array | None = None,
+    ) -> tuple[State, Output]:
+        """Takes one step on `x [B, D]`, as a call with T = 1 would, dropout included.
+
+        Neither `extras` nor the output has a time axis. The layer must read one way.
+        """
+        return _modules.call_on_one_step(
+            self, state, x, extras, context=context, deterministic=deterministic, rngs=rngs
         )
 
     def set_view(self, deterministic: bool | None = None) -> None:

@@ -74,13 +74,13 @@ class Cell(Layer):
         return named is not None and named.kind in (named.POSITIONAL_OR_KEYWORD, named.KEYWORD_ONLY)
 
 
-def overrides_step(cell: Cell, base: Any) -> bool:
+def overrides_step(cell: Any, base: Any) -> bool:
     """Whether a subclass of `base` has replaced its step."""
     return type(cell).step is not base.step
 
 
 def step_arguments(
-    cell: Cell, base: Any, params: Params, state: State, x: Any, dtype: DTypeLike | None
+    cell: Layer, base: Any, params: Params, state: State, x: Any, dtype: DTypeLike | None
 ) -> tuple[Params, State, jax.Array, np.dtype]:
     """The arguments of `base.step`, checked and converted."""
     x = _checks.floats("x", x, EMBED_FIRST)

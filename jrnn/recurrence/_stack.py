@@ -2,15 +2,19 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jrnn import _checks
 from jrnn._checks import Shape
+from jrnn.cells._cell import Cell, step_arguments
+from jrnn.cells._keywords import checked_input
 from jrnn.cells._layer import Layer, Output, Params, State, build, checked_layer
 from jrnn.cells._precision import is_float
+from jrnn.cells._step import take_step
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -62,8 +66,67 @@ class Stack(Layer):
         """Each layer's initial state."""
         return tuple(build(layer.initial_state, batch_shape, dtype=dtype) for layer in self.layers)
 
+    def step(
+        self,
+        params: tuple[Params, ...],
+        state: tuple[State, ...],
+        x: ArrayLike,
+        *,
+        dtype: DTypeLike | None = None,
+        extras: Any = None,
+        context: Any = None,
+    ) -> tuple[tuple[State, ...], Output]:
+        """Takes one step of every layer, without dropout.
+
+        Args:
+            params: What `init` returns.
+            state: A tuple like `initial_state(batch_shape)`.
+            x: The input, `[*batch_shape, D]`.
+            dtype: The type of the matmuls and the output. None promotes `x` with `params`.
+            extras: One step of `run`'s `extras`: a pytree of arrays `[*batch_shape, ...]`.
+            context: As for `run`.
+
+        Returns:
+            The new state, and the last layer's output.
+
+        Raises:
+            ValueError: If a layer reads backwards, as a `Bidirectional` does.
+        """
+        check_one_way(self)
+        params, state, x, dtype = step_arguments(self, Stack, params, state, x, dtype)
+        extras = checked_input(self, "extras", extras, x.shape[:-1], "x has batch shape")
+        context = checked_input(self, "context", context, x.shape[:-1], "x has batch shape")
+        return _step_through(self, dtype, params, state, x, extras, context)
+
     def _takes(self, keyword: str) -> bool:
         return any(layer._takes(keyword) for layer in self.layers)
+
+
+def _step_through(
+    layer: Layer, dtype: DTypeLike, params: Params, state: State, x: jax.Array, *inputs: Any
+) -> tuple[State, Output]:
+    if isinstance(layer, Cell):
+        return take_step(layer, dtype, params, state, x, *inputs)
+    assert isinstance(layer, Stack)
+    states, rank = [], x.ndim
+    for index, part in enumerate(layer.layers):
+        if index:
+            x = next_input(layer.layers[index - 1], x, rank)
+        new_state, x = _step_through(part, dtype, params[index], state[index], x, *inputs)
+        states.append(new_state)
+    return tuple(states), x
+
+
+def check_one_way(layer: Layer) -> None:
+    """Refuses a layer that can't be run a step at a time."""
+    if isinstance(layer, Stack):
+        for part in layer.layers:
+            check_one_way(part)
+    elif not isinstance(layer, Cell):
+        raise ValueError(
+            f"step needs one-way layers, but {layer!r} reads backwards from a sequence's end. "
+            "Run it on whole sequences."
+        )
 
 
 def next_input(layer: Layer, output: Output, rank: int) -> jax.Array:

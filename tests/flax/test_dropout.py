@@ -113,3 +113,20 @@ def test_dropout_with_one_layer_warns(make):
     with pytest.warns(UserWarning, match="dropout=0.5 does nothing with num_layers=1"):
         make(dropout=0.5, bidirectional=True)
     make(dropout=0.5, num_layers=2)  # any warning is an error here
+
+
+def test_a_step_drops_what_a_call_with_one_step_drops():
+    layer = jrnn.AllStates(jrnn.ElmanCell(UNITS, recurrent_dropout=0.5))
+    state, x = np.ones((len(XS), UNITS), "f4"), XS[:, 0]
+    rnn = jrnn.nnx.RNN(layer, INPUTS, rngs=nnx.Rngs(0))
+    dropped = rnn.step(state, x, rngs=KEY)
+    assert np.array_equal(dropped[1], rnn(x[:, None], state, rngs=KEY)[1][:, 0])
+    assert not same(dropped, rnn.step(state, x, deterministic=True))
+
+    module, variables = jrnn.linen.RNN(layer), {"params": random_params(layer)}
+    options = {"deterministic": False, "rngs": {"dropout": KEY}}
+    dropped = module.apply(variables, state, x, method="step", **options)
+    assert np.array_equal(
+        dropped[1], module.apply(variables, x[:, None], state, **options)[1][:, 0]
+    )
+    assert not same(dropped, module.apply(variables, state, x, method="step", deterministic=True))

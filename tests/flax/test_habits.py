@@ -76,6 +76,10 @@ class TestPartitionedInitializers:
         variables = jax.eval_shape(module.init, KEY, XS)
         assert nn.get_partition_spec(variables) == {"params": {"cell": SPECS}}
 
+    def test_a_cell_inside_all_states(self):
+        module = jrnn.linen.RNN(jrnn.AllStates(gru(nn.with_partitioning)))
+        assert nn.get_partition_spec(jax.eval_shape(module.init, KEY, XS)) == {"params": SPECS}
+
     def test_the_other_apis_box_is_refused(self):
         with pytest.raises(TypeError, match=r"Use flax\.nnx\.with_partitioning"):
             jrnn.nnx.RNN(gru(nn.with_partitioning), INPUTS, rngs=nnx.Rngs(0))

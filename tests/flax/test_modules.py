@@ -19,6 +19,7 @@ from tests.interop.arrays import (
     random_params,
     randomized,
 )
+from tests.recurrence.helpers import Adder
 from tests.support import assert_close
 
 KEY = jax.random.key(0)
@@ -41,12 +42,13 @@ either_api = pytest.mark.parametrize("wrap", [nnx_rnn, linen_rnn])
 
 @either_api
 def test_every_argument_reaches_run(wrap):
-    options = {"dtype": jnp.bfloat16, "time_major": True}
+    options = {"dtype": jnp.bfloat16, "time_major": True, "implementation": "scan"}
     arguments = XS.swapaxes(0, 1), randomized(LAYER.initial_state((BATCH,)))
     keywords = {
         "lengths": LENGTHS,
         "mask": np.array([[1, 0, 1, 1, 1], [0, 1, 1, 1, 0]], bool).T,
         "resets": np.array([[0, 0, 1, 0, 0], [0, 0, 0, 1, 0]], bool).T,
+        "reset_state": jax.tree.map(np.negative, arguments[1]),
         "reverse": True,
     }
     results = wrap(LAYER, PARAMS, **options)(*arguments, **keywords)
@@ -74,6 +76,31 @@ def test_inputs_of_the_wrong_width_are_a_shape_error(wrap):
         wrap(LAYER, PARAMS)(normal(BATCH, 5, 7))
 
 
+@either_api
+@pytest.mark.parametrize("time_major", [False, True])
+def test_extras_and_context_reach_a_call_and_a_step(wrap, time_major):
+    rnn, x = wrap(Adder(), {}, time_major=time_major, implementation="scan"), XS[:, 0]
+    xs = np.expand_dims(x, 0 if time_major else 1)
+    assert_close(rnn(xs, extras=2 * xs, context=4 * x)[1], 7 * xs)
+    assert_close(rnn.step((), x, extras=2 * x, context=4 * x)[1], 7 * x)
+
+
+@either_api
+def test_steps_from_the_initial_state_equal_a_call(wrap):
+    layer = jrnn.Stack([jrnn.ElmanCell(UNITS)])
+    rnn = wrap(layer, random_params(layer))
+    state, first = rnn.step(rnn.initial_state((BATCH,)), XS[:, 0])
+    state, second = rnn.step(state, XS[:, 1])
+    assert_close((state, np.stack([first, second], axis=1)), rnn(XS[:, :2]))
+
+
+@either_api
+def test_a_step_of_a_bidirectional_module_is_refused(wrap):
+    rnn = wrap(LAYER, PARAMS)
+    with pytest.raises(ValueError, match="needs one-way layers"):
+        rnn.step(rnn.initial_state((BATCH,)), XS[:, 0])
+
+
 def abstract_nnx(name, **options):
     module = nnx.eval_shape(
         lambda: getattr(jrnn.nnx, name)(INPUTS, UNITS, rngs=nnx.Rngs(0), **options)
@@ -93,6 +120,11 @@ class TestShortForms:
         assert make(name)[0].layer == jrnn.Stack([cell(UNITS)])
         module, _ = make(name, num_layers=2, bidirectional=True, dropout=0.5)
         assert module.layer == jrnn.Stack([jrnn.Bidirectional(cell(UNITS))] * 2, dropout=0.5)
+
+    def test_the_initial_state_is_float32_under_16_bit_matmuls(self, make):
+        module, _ = make("GRU", num_layers=2, dtype=jnp.bfloat16)
+        states = module.initial_state((2,))
+        assert [(h.shape, h.dtype) for h in states] == [((2, UNITS), jnp.float32)] * 2
 
     def test_they_take_the_options_of_rnn(self, make):
         module, params = make("GRU", param_dtype=jnp.bfloat16, checkpoint_every=2)

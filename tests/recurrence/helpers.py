@@ -173,3 +173,25 @@ class DirectionCell(jrnn.Cell):
 
     def in_numpy(self, params, state, x):
         return self.leak * state + (x / np.linalg.norm(x)) @ params["kernel"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Adder(jrnn.Cell):
+    """Its output is x `[B, 3]` plus whichever inputs it was given."""
+
+    output_size = 3
+
+    def init(self, key, input_size):
+        return {}
+
+    def initial_state(self, batch_shape):
+        return ()
+
+    def step(self, params, state, x, extras=0, *, context=0):
+        return state, x + extras + context
+
+
+class ContextAdder(Adder):
+    def step(self, params, state, x, *, context=0, **others):
+        assert set(others) <= {"dtype"}
+        return state, x + context

@@ -1,6 +1,5 @@
 """`extras`, `context`, `reset_state`, pytree outputs and `AllStates`, with the rest of `run`."""
 
-import dataclasses
 import functools
 
 import jax
@@ -12,7 +11,15 @@ from jax.sharding import PartitionSpec as P
 
 import jrnn
 from tests.recurrence import reference
-from tests.recurrence.helpers import bits, normal, random_params, random_state, take
+from tests.recurrence.helpers import (
+    Adder,
+    ContextAdder,
+    bits,
+    normal,
+    random_params,
+    random_state,
+    take,
+)
 from tests.recurrence.python_loop import truth, with_gradients
 from tests.support import assert_close
 from tests.transforms.problems import assert_only_sums_weights
@@ -194,28 +201,6 @@ def test_two_directions_are_merged_leaf_by_leaf(merge, backward):
         return np.stack([a, b], -1) if a.ndim == 2 else np.concatenate([a, b], -1)
 
     assert_close(result, (states, jax.tree.map(join, *ys)))
-
-
-@dataclasses.dataclass(frozen=True)
-class Adder(jrnn.Cell):
-    """Its output is x plus whichever inputs it was given."""
-
-    output_size = D
-
-    def init(self, key, input_size):
-        return {}
-
-    def initial_state(self, batch_shape):
-        return ()
-
-    def step(self, params, state, x, extras=0, *, context=0):
-        return state, x + extras + context
-
-
-class ContextAdder(Adder):
-    def step(self, params, state, x, *, context=0, **others):
-        assert set(others) <= {"dtype"}
-        return state, x + context
 
 
 def test_each_cell_is_given_what_its_step_names():
