@@ -15,7 +15,7 @@ ORDER = [
     ["pallas_kernels"],
     ["jrnn._errors", "jrnn._hashing"],
     ["jrnn._checks", "jrnn._platform", "jrnn._varying"],
-    ["jrnn._dispatch", "jrnn.cells"],
+    ["jrnn._dispatch", "jrnn._logits", "jrnn.cells"],
     ["jrnn._transforms"],
     ["jrnn.recurrence", "jrnn.ctc", "jrnn.scorers"],
     ["jrnn.decoding"],

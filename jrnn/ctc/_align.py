@@ -9,10 +9,16 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jrnn import _checks
-from jrnn.ctc._arguments import Integers, check_frames, check_labels, check_logits, check_wildcard
-from jrnn.ctc._frames import log_probabilities, real_steps
+from jrnn._logits._arguments import (
+    Integers,
+    check_frames,
+    check_labels,
+    check_logits,
+    check_wildcard,
+)
+from jrnn._logits._frames import log_probabilities, real_steps
+from jrnn._logits._rows import map_rows
 from jrnn.ctc._lattice import build_lattice
-from jrnn.ctc._rows import map_rows
 from jrnn.ctc._viterbi import best_path
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array, lax
 
 from jrnn import _checks
-from jrnn.ctc._arguments import Integers, all_valid, check_lengths, check_sequences
-from jrnn.ctc._frames import real_steps
-from jrnn.ctc._rows import map_rows
+from jrnn._logits._arguments import Integers, all_valid, check_lengths, check_sequences
+from jrnn._logits._frames import real_steps
+from jrnn._logits._rows import map_rows
 
 
 def edit_distance(

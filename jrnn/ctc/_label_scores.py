@@ -6,10 +6,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jrnn import _checks
+from jrnn._logits._arguments import check_logits, check_sequences
+from jrnn._logits._frames import log_probabilities
+from jrnn._logits._rows import map_rows
 from jrnn.ctc._align import CTCAlignment
-from jrnn.ctc._arguments import check_logits, check_sequences
-from jrnn.ctc._frames import log_probabilities
-from jrnn.ctc._rows import map_rows
 
 
 def ctc_label_scores(

@@ -15,7 +15,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jrnn import _checks
-from jrnn.ctc._split_log import SplitLog
+from jrnn._logits._shifts import advance, retreat
+from jrnn._logits._split_log import SplitLog
 
 States = tuple[SplitLog, SplitLog]  # blank [N + 1], label [N + 1]
 Join = Callable[[SplitLog, SplitLog], tuple[SplitLog, Array]]
@@ -67,13 +68,3 @@ class Lattice(NamedTuple):
 def build_lattice(labels: Array, blank_id: int) -> Lattice:
     classes = advance(jnp.pad(labels, (0, 1)), blank_id)
     return Lattice(classes, classes == retreat(classes, blank_id))
-
-
-def advance(states: Array, fill: float) -> Array:
-    """Moves entry n to n + 1."""
-    return jnp.pad(states[:-1], (1, 0), constant_values=fill)
-
-
-def retreat(states: Array, fill: float) -> Array:
-    """Moves entry n to n - 1."""
-    return jnp.pad(states[1:], (0, 1), constant_values=fill)

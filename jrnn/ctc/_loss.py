@@ -10,9 +10,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jrnn import _checks, _dispatch
+from jrnn._logits._arguments import Integers, check_frames, check_labels, check_logits
+from jrnn._logits._rows import map_rows
 from jrnn.ctc import _fused, _scan
-from jrnn.ctc._arguments import Integers, check_frames, check_labels, check_logits
-from jrnn.ctc._rows import map_rows
 
 
 def ctc_loss(

@@ -14,10 +14,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jrnn import _checks
-from jrnn.ctc._frames import log_probabilities, real_steps
-from jrnn.ctc._lattice import Lattice, build_lattice, retreat
-from jrnn.ctc._rows import map_rows
-from jrnn.ctc._split_log import SplitLog
+from jrnn._logits._frames import log_probabilities, real_steps
+from jrnn._logits._rows import map_rows
+from jrnn._logits._shifts import retreat
+from jrnn._logits._split_log import SplitLog
+from jrnn.ctc._lattice import Lattice, build_lattice
 
 _BYTES_A_STATE = 12  # at each frame: two shares and an occupancy
 

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jrnn import _checks
+from jrnn._logits._split_log import SplitLog
 from jrnn.ctc._lattice import Lattice, States
-from jrnn.ctc._split_log import SplitLog
 
 _LONGEST_SEGMENT = 4096  # frames
 

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jrnn.ctc._frames import log_probabilities, real_steps
+from jrnn._logits._frames import log_probabilities, real_steps
 from jrnn.decoding import _ranking
 from jrnn.decoding._beam import Beam, Candidates, Frame, Paths, Trace, grow, stay, where
 from jrnn.decoding._ranking import best, pick, shortlist

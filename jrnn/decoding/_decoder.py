@@ -12,10 +12,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jrnn import _checks
 from jrnn._errors import ShapeError
+from jrnn._logits._arguments import Frames, Integers, check_blank, check_frames, check_logits
+from jrnn._logits._frames import result_type
+from jrnn._logits._rows import map_rows
 from jrnn._varying import varying_alike
-from jrnn.ctc._arguments import Frames, Integers, check_blank, check_frames, check_logits
-from jrnn.ctc._frames import result_type
-from jrnn.ctc._rows import map_rows
 from jrnn.decoding import _stream
 from jrnn.decoding._arguments import check_room, check_scorers, check_weight
 from jrnn.decoding._beam_search import BeamSearch

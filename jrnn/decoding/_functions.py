@@ -3,7 +3,7 @@
 from jax.typing import ArrayLike
 
 from jrnn import _checks
-from jrnn.ctc._arguments import Integers, check_logits
+from jrnn._logits._arguments import Integers, check_logits
 from jrnn.ctc._decoding import CTCDecoding
 from jrnn.decoding._decoder import CTCDecoder
 

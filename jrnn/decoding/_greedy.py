@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array
 
-from jrnn.ctc._frames import log_probabilities, real_steps
+from jrnn._logits._frames import log_probabilities, real_steps
 from jrnn.decoding._stream import NO_LABEL, Progress
 
 

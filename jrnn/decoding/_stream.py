@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jrnn import _checks
-from jrnn.ctc._split_log import SplitLog
+from jrnn._logits._split_log import SplitLog
 from jrnn.decoding._hypotheses import Hypotheses
 
 NO_LABEL = -1

@@ -8,9 +8,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jrnn import _checks
+from jrnn._logits._arguments import Integers, check_logits, check_sequences
+from jrnn._logits._rows import map_rows
 from jrnn.ctc import ctc_loss
-from jrnn.ctc._arguments import Integers, check_logits, check_sequences
-from jrnn.ctc._rows import map_rows
 
 
 def optax_ctc_loss(

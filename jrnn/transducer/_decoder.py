@@ -12,9 +12,9 @@ from jax.typing import ArrayLike
 
 from jrnn import _checks
 from jrnn._errors import ShapeError
+from jrnn._logits._arguments import Integers, check_blank, check_lengths
+from jrnn._logits._rows import map_rows
 from jrnn._varying import varying_alike
-from jrnn.ctc._arguments import Integers, check_blank, check_lengths
-from jrnn.ctc._rows import map_rows
 from jrnn.decoding._hypotheses import Hypotheses
 from jrnn.transducer import _greedy, _joiner
 from jrnn.transducer._greedy import Prediction, Streams

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from jrnn.ctc._frames import result_type
+from jrnn._logits._frames import result_type
 
 _NORMALISER = "jrnn_transducer_normaliser"
 

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jrnn import _checks
-from jrnn.ctc._frames import log_probabilities
-from jrnn.ctc._split_log import SplitLog
+from jrnn._logits._frames import log_probabilities
+from jrnn._logits._split_log import SplitLog
 from jrnn.decoding._hypotheses import Hypotheses
 from jrnn.decoding._stream import NO_LABEL
 from jrnn.recurrence._rows import where_rows

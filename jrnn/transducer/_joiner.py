@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jrnn import _checks
-from jrnn.ctc._frames import real_steps
+from jrnn._logits._frames import real_steps
 
 Join = Callable[[Any, Array, Array], Array]
 

@@ -14,11 +14,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jrnn._logits._frames import real_steps
+from jrnn._logits._rows import map_rows
+from jrnn._logits._shifts import advance, retreat
+from jrnn._logits._split_log import SplitLog
 from jrnn._varying import varying_alike
-from jrnn.ctc._frames import real_steps
-from jrnn.ctc._lattice import advance, retreat
-from jrnn.ctc._rows import map_rows
-from jrnn.ctc._split_log import SplitLog
 from jrnn.transducer._edges import Edges
 
 

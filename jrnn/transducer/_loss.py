@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jrnn import _checks, _dispatch
 from jrnn._errors import ShapeError
-from jrnn.ctc._arguments import (
+from jrnn._logits._arguments import (
     Frames,
     Integers,
     check_blank,
@@ -21,8 +21,8 @@ from jrnn.ctc._arguments import (
     check_lengths,
     check_sequences,
 )
-from jrnn.ctc._frames import real_steps
-from jrnn.ctc._rows import map_rows
+from jrnn._logits._frames import real_steps
+from jrnn._logits._rows import map_rows
 from jrnn.transducer import _edges, _joiner, _lattice, _tiles
 from jrnn.transducer._edges import Edges
 

@@ -17,8 +17,8 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jrnn import _checks, _platform
+from jrnn._logits._frames import real_steps, result_type
 from jrnn._varying import varying_alike, varying_axes
-from jrnn.ctc._frames import real_steps, result_type
 from jrnn.transducer import _edges
 from jrnn.transducer._edges import Edges
 from jrnn.transducer._groups import Groups

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.ctc import extended_float, logits
-from pallas_kernels.ctc.chain import UP, Chain, State
-from pallas_kernels.ctc.extended_float import ONE, ZERO, ExtendedFloat, select
-from pallas_kernels.ctc.halo import HaloExchange
-from pallas_kernels.ctc.warp import across_warp, from_lane
+from pallas_kernels.ctc.chain import Chain, State
+from pallas_kernels.lattice import extended_float, logits
+from pallas_kernels.lattice.chain import UP
+from pallas_kernels.lattice.extended_float import ONE, ZERO, ExtendedFloat, select
+from pallas_kernels.lattice.halo import HaloExchange
+from pallas_kernels.lattice.warp import across_warp, from_lane
 from pallas_kernels.simt import Buffer, Value
 
 

@@ -6,9 +6,10 @@ copies its own shares into a ring in shared memory, several chunks ahead, and no
 
 import jax.numpy as jnp
 
-from pallas_kernels.ctc.chain import DOWN, Chain, State
-from pallas_kernels.ctc.halo import HaloExchange
-from pallas_kernels.ctc.warp import from_lane
+from pallas_kernels.ctc.chain import Chain, State
+from pallas_kernels.lattice.chain import DOWN
+from pallas_kernels.lattice.halo import HaloExchange
+from pallas_kernels.lattice.warp import from_lane
 from pallas_kernels.simt import WARP, Buffer, Shared, Value, split_index
 
 

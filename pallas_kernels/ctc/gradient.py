@@ -14,11 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.ctc import logits
 from pallas_kernels.ctc.problem import CERTAIN, Array, Problem, Row
-from pallas_kernels.ctc.softmax import below_peak
 from pallas_kernels.ctc.tiling import Tiling
-from pallas_kernels.ctc.warp import across_warp, lane_of, warp_of
+from pallas_kernels.lattice import logits
+from pallas_kernels.lattice.softmax import below_peak
+from pallas_kernels.lattice.warp import across_warp, lane_of, warp_of
 from pallas_kernels.simt import (
     WARP,
     WARPGROUP,

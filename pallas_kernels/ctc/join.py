@@ -9,11 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.ctc import extended_float
-from pallas_kernels.ctc.chain import DOWN, UP, Chain, State
-from pallas_kernels.ctc.extended_float import ZERO, ExtendedFloat, select
-from pallas_kernels.ctc.halo import HaloExchange
-from pallas_kernels.ctc.warp import across_warp
+from pallas_kernels.ctc.chain import Chain, State
+from pallas_kernels.lattice import extended_float
+from pallas_kernels.lattice.chain import DOWN, UP
+from pallas_kernels.lattice.extended_float import ZERO, ExtendedFloat, select
+from pallas_kernels.lattice.halo import HaloExchange
+from pallas_kernels.lattice.warp import across_warp
 from pallas_kernels.simt import WARP, Buffer, Value
 
 

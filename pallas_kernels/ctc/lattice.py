@@ -12,19 +12,19 @@ import math
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.ctc import extended_float
 from pallas_kernels.ctc.alpha import Frames, sum_alphas
 from pallas_kernels.ctc.backtrace import backtrace
 from pallas_kernels.ctc.chain import Chain, State
-from pallas_kernels.ctc.halo import (
+from pallas_kernels.ctc.join import join
+from pallas_kernels.ctc.problem import CERTAIN, Problem
+from pallas_kernels.ctc.tiling import Tiling
+from pallas_kernels.lattice import extended_float
+from pallas_kernels.lattice.halo import (
     ClusterHaloExchange,
     HaloExchange,
     PacketHaloExchange,
     inbox_words,
 )
-from pallas_kernels.ctc.join import join
-from pallas_kernels.ctc.problem import CERTAIN, Problem
-from pallas_kernels.ctc.tiling import Tiling
 from pallas_kernels.simt import (
     WARP,
     WARPGROUP,

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from pallas_kernels.lattice.chain import ChainShape
+from pallas_kernels.lattice.logits import TileShape
 from pallas_kernels.simt import WARP
 from pallas_kernels.target import current_target
 
@@ -22,24 +24,8 @@ _CHOICES = ((1, 8, 16), (4, 8, 32), (4, 4, 64), (16, 1, 64))
 
 
 @dataclasses.dataclass(frozen=True)
-class Tiling:
-    """The shape of all three launches. It ignores B and T, so a row's bits don't depend on them.
-
-    Attributes:
-        states: Consecutive lattice states in one thread.
-        chunk: Frames between two halo exchanges.
-        warps: Warps of one block that hold states.
-        blocks: Blocks that share half a row.
-        vector: Logits in one load, in the kernels that read whole frames.
-        loads: Loads that a thread of those kernels has in flight.
-    """
-
-    states: int
-    chunk: int
-    warps: int
-    blocks: int
-    vector: int
-    loads: int
+class Tiling(TileShape, ChainShape):
+    """The shape of all three launches. It ignores B and T, so a row's bits don't depend on them."""
 
     def __post_init__(self) -> None:
         if not (
@@ -55,12 +41,7 @@ class Tiling:
     @classmethod
     def choose(cls, classes: int, labels: int, dtype: DTypeLike) -> Self:
         """The tiling for V = `classes` and N = `labels`, on the current target."""
-        vector = math.gcd(classes, 16 // np.dtype(dtype).itemsize)  # keeps every frame aligned
-        while vector > 1 and classes <= WARP * vector // 2:  # and most lanes busy
-            vector //= 2
-        tiles = math.ceil(classes / (WARP * min(32, 16 * vector)))
-        loads = math.ceil(classes / (tiles * WARP * vector))
-
+        tile = TileShape.for_frames(classes, dtype)
         for states, chunk, longest in _CHOICES:
             overlap = math.ceil(chunk / states) * states
             chain = max(1, math.ceil((labels + 1 - overlap) / (WARP * states - overlap)))
@@ -68,28 +49,9 @@ class Tiling:
             if chain <= min(longest, most_warps * most_blocks):
                 blocks = min(_USUAL_BLOCKS, most_blocks, math.ceil(chain / _SCHEDULERS))
                 blocks = max(blocks, math.ceil(chain / most_warps))
-                return cls(states, chunk, math.ceil(chain / blocks), blocks, vector, loads)
+                warps = math.ceil(chain / blocks)
+                return cls(states, chunk, warps, blocks, tile.vector, tile.loads)
         raise ValueError(f"The CTC kernels take up to {most_labels()} labels, not {labels}.")
-
-    @property
-    def chain(self) -> int:
-        """Warps that share half a row."""
-        return self.warps * self.blocks
-
-    @property
-    def halo(self) -> int:
-        """Lanes that a warp has in common with the next: a path moves one state a frame."""
-        return math.ceil(self.chunk / self.states)
-
-    @property
-    def lanes(self) -> int:
-        """Lanes of the chain, not counting any twice."""
-        return self.chain * (WARP - self.halo) + self.halo
-
-    @property
-    def width(self) -> int:
-        """States of the chain, of which N labels need N + 1."""
-        return self.lanes * self.states
 
     @property
     def chunk_words(self) -> int:
@@ -105,11 +67,6 @@ class Tiling:
         """Whether the current target has room for it, with all of a row's blocks resident."""
         most_warps, most_blocks = _limits(self.states, self.chunk)
         return self.warps <= most_warps and self.blocks <= most_blocks
-
-    @property
-    def tile(self) -> int:
-        """Classes that a warp reads at once."""
-        return WARP * self.vector * self.loads
 
 
 def _ring_words() -> int:

@@ -1,4 +1,4 @@
-"""The arguments that the CTC functions share, checked and made safe to compute on."""
+"""The arguments that functions of logits share, checked and made safe to compute on."""
 
 import functools
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jrnn import _checks
 from jrnn._errors import ShapeError
-from jrnn.ctc._frames import real_steps
+from jrnn._logits._frames import real_steps
 
 Integers = ArrayLike | Sequence[Any]
 

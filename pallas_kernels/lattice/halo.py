@@ -12,9 +12,8 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.ctc.chain import UP, Chain
-from pallas_kernels.ctc.extended_float import select
-from pallas_kernels.ctc.tiling import Tiling
+from pallas_kernels.lattice.chain import UP, ChainShape, WarpChain
+from pallas_kernels.lattice.extended_float import select
 from pallas_kernels.simt import WARP, Buffer, Global, Shared, Value, split_index
 from pallas_kernels.simt.across_blocks import from_packets, grid_barrier, to_packets, turn_tag
 
@@ -24,7 +23,7 @@ _RECEIPT, _EDGE = 2, 4  # an inbox has room for a barrier, the receipt, then eac
 _LOADS_IN_FLIGHT = 5  # of one thread that polls for packets
 
 
-def inbox_words(tiling: Tiling) -> int:
+def inbox_words(tiling: ChainShape) -> int:
     """The size of a warp's two inboxes."""
     return 2 * (_EDGE + tiling.halo * 4 * tiling.states)
 
@@ -32,7 +31,7 @@ def inbox_words(tiling: Tiling) -> int:
 class HaloExchange(abc.ABC):
     """Passes pytrees of up to four floats a state along a chain. Turns count up from zero."""
 
-    def __init__(self, chain: Chain) -> None:
+    def __init__(self, chain: WarpChain) -> None:
         self._chain, self._machine, self._needed = chain, chain.machine, chain.tiling.chain > 1
         self._inbox_words = inbox_words(chain.tiling) // 2
 
@@ -84,7 +83,7 @@ class HaloExchange(abc.ABC):
 class ClusterHaloExchange(HaloExchange):
     """Inboxes are in the shared memory of a cluster's blocks, and their barriers count words."""
 
-    def __init__(self, chain: Chain, inboxes: Shared) -> None:
+    def __init__(self, chain: WarpChain, inboxes: Shared) -> None:
         """Readies this warp's inboxes, and waits until the whole cluster has."""
         super().__init__(chain)
         self._inboxes = inboxes
@@ -123,18 +122,18 @@ class PacketHaloExchange(HaloExchange):
     then the inboxes of both halves. Row 0 is for `start_order`.
     """
 
-    def __init__(self, chain: Chain, workspace: Buffer) -> None:
+    def __init__(self, chain: WarpChain, workspace: Buffer) -> None:
         super().__init__(chain)
-        self._workspace, self._arrivals = workspace, 0
+        self._workspace, self._row, self._arrivals = workspace, 1 + (chain.half >> 1), 0
 
     @staticmethod
-    def workspace(tiling: Tiling, batch: int) -> jax.Array:
+    def workspace(tiling: ChainShape, batch: int) -> jax.Array:
         inboxes = 2 * tiling.chain * 2 * inbox_words(tiling) if tiling.chain > 1 else 0
         return jnp.zeros((1 + batch, WARP + inboxes), jnp.int32)
 
     def sync_row(self) -> None:
         self._arrivals += 2 * self._chain.tiling.blocks
-        grid_barrier(self._machine, self._workspace.at(1 + self._chain.row.index), self._arrivals)
+        grid_barrier(self._machine, self._workspace.at(self._row), self._arrivals)
 
     def _post(self, warp: Value, turn: Value, offset: Value | int, words: list[Value]) -> None:
         target, packets = self._inbox(warp, turn) + 2 * offset, to_packets(words, turn_tag(turn))
@@ -152,4 +151,4 @@ class PacketHaloExchange(HaloExchange):
     def _inbox(self, warp: Value, turn: Value) -> Global:
         chain = self._chain
         index = 2 * ((chain.half & 1) * chain.tiling.chain + warp) + (turn & 1)
-        return self._workspace.at(1 + chain.row.index, index * (2 * self._inbox_words)) + WARP
+        return self._workspace.at(self._row, index * (2 * self._inbox_words)) + WARP

@@ -4,10 +4,13 @@ Loading and decoding are separate, so that a thread can do other work while its 
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
-from pallas_kernels.ctc.tiling import Tiling
-from pallas_kernels.ctc.warp import lane_of
+import numpy as np
+from jax.typing import DTypeLike
+
+from pallas_kernels.lattice.warp import lane_of
 from pallas_kernels.simt import WARP, Buffer, Global, Machine, Value
 
 
@@ -34,11 +37,38 @@ def store(machine: Machine, target: Global, values: list[Value], where: Value) -
 
 
 @dataclasses.dataclass(frozen=True)
+class TileShape:
+    """How a warp reads a whole frame.
+
+    Attributes:
+        vector: Logits in one load.
+        loads: Loads that a thread has in flight.
+    """
+
+    vector: int
+    loads: int
+
+    @staticmethod
+    def for_frames(classes: int, dtype: DTypeLike) -> "TileShape":
+        vector = math.gcd(classes, 16 // np.dtype(dtype).itemsize)  # keeps every frame aligned
+        while vector > 1 and classes <= WARP * vector // 2:  # and most lanes busy
+            vector //= 2
+        tiles = math.ceil(classes / (WARP * min(32, 16 * vector)))
+        loads = math.ceil(classes / (tiles * WARP * vector))
+        return TileShape(vector, loads)
+
+    @property
+    def tile(self) -> int:
+        """Classes that a warp reads at once."""
+        return WARP * self.vector * self.loads
+
+
+@dataclasses.dataclass(frozen=True)
 class Tile:
     """Consecutive classes of one frame, dealt out to a warp's lanes a vector at a time."""
 
     machine: Machine
-    tiling: Tiling
+    tiling: TileShape
     buffer: Buffer
     frame: Value  # counted through the whole batch
     start: Value | int
