@@ -22,6 +22,13 @@ def log_probabilities(logits: Array, length: Array, blank_id: int) -> Array:
     A certain blank changes neither what a path spells nor its probability, so no recursion over
     the result needs the length. A frame whose logits are all -inf stays so.
     """
+    shifted, log_total = softmax_terms(logits, length, blank_id)
+    return shifted - log_total
+
+
+def softmax_terms(logits: Array, length: Array, blank_id: int) -> tuple[Array, Array]:
+    """The two terms whose difference is `log_probabilities`: each logit less its frame's largest,
+    `[T, V]`, and the log of the sum of their exponentials, `[T, 1]`."""
     frames, classes = logits.shape
     dtype = result_type(logits.dtype)
     certain_blank = jnp.full(classes, -jnp.inf, dtype).at[blank_id].set(0)
@@ -31,4 +38,4 @@ def log_probabilities(logits: Array, length: Array, blank_id: int) -> Array:
     peak = lax.stop_gradient(logits.max(axis=-1, keepdims=True))
     forbidden = peak == -jnp.inf
     shifted = logits - jnp.where(forbidden, 0, peak)
-    return shifted - jnp.log(jnp.where(forbidden, 1, jnp.exp(shifted).sum(axis=-1, keepdims=True)))
+    return shifted, jnp.log(jnp.where(forbidden, 1, jnp.exp(shifted).sum(axis=-1, keepdims=True)))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jrnn import _checks
+from jrnn import _checks, _dispatch
 from jrnn._logits._arguments import (
     Integers,
     check_frames,
@@ -16,10 +16,12 @@ from jrnn._logits._arguments import (
     check_logits,
     check_wildcard,
 )
-from jrnn._logits._frames import log_probabilities, real_steps
+from jrnn._logits._frames import real_steps, softmax_terms
 from jrnn._logits._rows import map_rows
-from jrnn.ctc._lattice import build_lattice
-from jrnn.ctc._viterbi import best_path
+from jrnn.ctc import _fused_viterbi, _viterbi
+
+# Whether implementation=None takes the kernel. Code that has never run on a GPU isn't the default.
+KERNEL_BY_DEFAULT = False
 
 
 class CTCAlignment(NamedTuple):
@@ -53,6 +55,7 @@ def ctc_align(
     blank_id: int = 0,
     wildcard_id: int | None = None,
     time_major: bool = False,
+    implementation: _dispatch.Implementation | None = None,
 ) -> CTCAlignment:
     """Finds the likeliest path that spells the labels, and the frames that each label spans.
 
@@ -65,11 +68,18 @@ def ctc_align(
         wildcard_id: A label that stands for untranscribed sound, V or more. It takes one or more
             frames, scores 0 at each, and shows in the path as this number.
         time_major: Whether `logits` is `[T, B, V]`. `labels` and the results stay batch-major.
+        implementation: `"scan"`, `"pallas"` (the kernel), or None to let jrnn choose. Both find the
+            same path.
 
     Returns:
         `.path [B, T]`, `.scores [B]`, and `.starts` and `.ends [B, N]`, the end exclusive. Integers
         are padded with -1. Where no path spells the labels, the score is -inf and all integers are
         -1. With a NaN in a real frame, or a bad traced length or label, the score is NaN.
+
+    Raises:
+        ShapeError: If the shapes don't agree.
+        ValueError: If a concrete length or label is out of range, or a label is the blank.
+        UnsupportedError: If `implementation="pallas"` can't serve the call.
 
     Examples:
         >>> import jax, jax.numpy as jnp, jrnn
@@ -78,43 +88,71 @@ def ctc_align(
         >>> alignment.path.tolist(), alignment.starts.tolist(), alignment.ends.tolist()
         ([[0, 1, 1, 0, 2]], [[1, 4]], [[3, 5]])
     """
+    logits = _checks.floats("logits", logits)
     frames = check_frames(check_logits(logits, time_major), logit_lengths, blank_id)
     wildcard_id = check_wildcard(wildcard_id, frames.logits.shape[-1])
     frames, checked = check_labels(frames, labels, label_lengths, wildcard_id)
-    rows = frames.logits, frames.lengths, *checked
-    return _align(rows, frames.valid, frames.blank_id, wildcard_id)
+
+    wants_kernel = KERNEL_BY_DEFAULT or bool(implementation or _dispatch.default_implementation())
+    chosen = _dispatch.choose(
+        "ctc_align",
+        layer=None,
+        shape=logits.shape,
+        requested=implementation,
+        reason=lambda: (
+            _fused_viterbi.unsupported_reason(frames.logits, checked.ids)
+            if wants_kernel
+            else 'the kernel has not yet run on a GPU, so only implementation="pallas" takes it'
+        ),
+        expects_kernel=wants_kernel,
+    )
+    rows, fused = (frames.logits, frames.lengths, *checked), chosen == "pallas" and logits.size > 0
+    return _align(rows, frames.valid, frames.blank_id, wildcard_id, fused)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _align(
-    rows: tuple[Array, ...], valid: Array | None, blank_id: int, wildcard_id: int | None
+    rows: tuple[Array, ...],
+    valid: Array | None,
+    blank_id: int,
+    wildcard_id: int | None,
+    fused: bool,
 ) -> CTCAlignment:
-    align_row = functools.partial(_align_row, blank_id, wildcard_id)
+    align_row = functools.partial(_align_row, blank_id, wildcard_id, fused)
     return _checks.spoil_rows(map_rows(align_row, *rows, batch_rank=rows[0].ndim - 2), valid)
 
 
 def _align_row(
     blank_id: int,
     wildcard_id: int | None,
+    fused: bool,
     logits: Array,
     logit_length: Array,
     labels: Array,
     label_length: Array,
 ) -> CTCAlignment:
     (frames, classes), real = logits.shape, real_steps(logits.shape[0], logit_length)
-    log_probs = log_probabilities(logits, logit_length, blank_id)
+    # The search leaves out the softmax's sum, which is the same for all paths. Its last bits vary
+    # with the device and the compiled program, and would decide between paths that tie.
+    scores, log_total = softmax_terms(logits, logit_length, blank_id)
     if wildcard_id is not None:
-        wildcard = jnp.where(real, 0, -jnp.inf).astype(log_probs.dtype)
-        log_probs = jnp.concatenate([log_probs, wildcard[:, None]], axis=1)
-    lattice = build_lattice(labels, blank_id)
-    possible, columns = best_path(lattice, lax.stop_gradient(log_probs), label_length, blank_id)
-    path = lattice.classes[columns]
+        scores = jnp.concatenate([scores, jnp.where(real[:, None], log_total, -jnp.inf)], axis=1)
+    fixed = lax.stop_gradient(scores)
+    if fused:
+        possible, columns = _fused_viterbi.best_path(
+            fixed, labels, logit_length, label_length, blank_id=blank_id
+        )
+    else:
+        possible, columns = _viterbi.best_path(fixed, labels, label_length, blank_id=blank_id)
+    column_classes = jnp.pad(labels, (1, 0), constant_values=blank_id)
+    path = column_classes[columns]
     # A sum along the path, so that the score can be differentiated.
-    score = jnp.take_along_axis(log_probs, path[:, None], axis=1, mode="promise_in_bounds").sum()
+    along = jnp.take_along_axis(scores, path[:, None], axis=1, mode="promise_in_bounds")
+    score = (along - log_total).sum()
     if wildcard_id is not None:
         path = jnp.where(path == classes, wildcard_id, path)
 
-    times, unset = jnp.arange(frames, dtype=jnp.int32), jnp.full_like(lattice.classes, frames)
+    times, unset = jnp.arange(frames, dtype=jnp.int32), jnp.full_like(column_classes, frames)
     starts, ends = unset.at[columns].min(times), jnp.zeros_like(unset).at[columns].max(times + 1)
     has_span = real_steps(labels.shape[0], label_length) & possible
     alignment = CTCAlignment(
@@ -123,5 +161,4 @@ def _align_row(
         starts=jnp.where(has_span, starts[1:], -1),
         ends=jnp.where(has_span, ends[1:], -1),
     )
-    # A frame that holds a NaN is NaN in every class.
-    return _checks.spoil_rows(alignment, ~jnp.isnan(log_probs[:, blank_id]).any())
+    return _checks.spoil_rows(alignment, ~jnp.isnan(log_total).any())

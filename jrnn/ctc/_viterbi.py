@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from jrnn import _checks
 from jrnn._logits._split_log import SplitLog
-from jrnn.ctc._lattice import Lattice, States
+from jrnn.ctc._lattice import Lattice, States, build_lattice
 
 _LONGEST_SEGMENT = 4096  # frames
 
@@ -24,10 +24,12 @@ _Place = tuple[Array, Array]  # the number of labels spelled, and whether it is 
 
 
 def best_path(
-    lattice: Lattice, log_probs: Array, label_length: Array, blank_id: int
+    log_probs: Array, labels: Array, label_length: Array, *, blank_id: int
 ) -> tuple[Array, Array]:
-    """Whether any path spells the labels, and the best one's column at each frame of
-    `log_probs [T, V]`: n on label n, and 0 on a blank."""
+    """Whether any path spells the labels, and the best one's column at each frame: n on label n,
+    and 0 on a blank. The padding of `log_probs [T, V]` is certain blanks, and each real frame may
+    be off by a constant."""
+    lattice = build_lattice(labels, blank_id)
     segments = _cut(log_probs, blank_id)
     count, size, _ = segments.shape
     window = lattice.classes.shape[0]

@@ -1,4 +1,7 @@
-"""The CTC loss and its gradient, in three launches: `softmax`, `lattice` and `gradient`."""
+"""The CTC loss and its gradient, in three launches: `softmax`, `lattice` and `gradient`.
+
+Forced alignment is in `alignment`.
+"""
 
 from pallas_kernels.ctc.gradient import Residuals
 from pallas_kernels.ctc.passes import backward, forward, loss

@@ -21,6 +21,28 @@ class Problem(NamedTuple, Generic[Array]):
     label_lengths: Array  # [B]
 
 
+def checked(problem: Problem[jax.Array], blank_id: int, reason: str | None) -> Problem[jax.Array]:
+    """The problem as a kernel takes it. Raises if there is a `reason` why it doesn't fit."""
+    (batch, _, classes), labels = problem.logits.shape, problem.labels.shape[-1]
+    if reason:
+        raise ValueError(f"These logits and labels don't fit: {reason}.")
+    if not 0 <= blank_id < classes:
+        raise ValueError(f"blank_id is {blank_id}, but logits has {classes} classes.")
+    expect("labels", problem.labels, (batch, labels), "int32")
+    expect("logit_lengths", problem.logit_lengths, (batch,), "int32")
+    expect("label_lengths", problem.label_lengths, (batch,), "int32")
+    if labels == 0:  # a kernel can't be given an empty array
+        return problem._replace(labels=jnp.zeros((batch, 1), jnp.int32))
+    return problem
+
+
+def expect(name: str, array: jax.Array, shape: tuple[int, ...], dtype: str) -> None:
+    if array.shape != shape or array.dtype != dtype:
+        raise ValueError(
+            f"{name} must be {dtype}{list(shape)}, not {array.dtype}{list(array.shape)}."
+        )
+
+
 class Row:
     """One row of a problem. Lengths and labels are clipped, so no value can lead out of bounds.
 

@@ -92,6 +92,11 @@ def ctc(labels, dtype):
     return jax.grad(loss), logits, jax.ShapeDtypeStruct((2, labels), "i4")
 
 
+def alignment(frames, labels):
+    align = functools.partial(jrnn.ctc_align, implementation="pallas")
+    return align, jax.ShapeDtypeStruct((frames, 32), "f4"), jax.ShapeDtypeStruct((labels,), "i4")
+
+
 def main(name):
     os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
     jax.config.update("jax_platforms", "cpu")
@@ -116,6 +121,7 @@ def main(name):
                     build(f"{kind.name} {dtype}", *recurrence(kind, jnp.dtype(dtype)))
         for labels, dtype in [(200, "bfloat16"), (1000, "float16"), (31_759, "float32")]:
             build(f"ctc {labels}", *ctc(labels, jnp.dtype(dtype)))
+        build("ctc alignment", *alignment(180_000, 50_000))
         build("gate functions", values_and_slopes, XS)
 
 

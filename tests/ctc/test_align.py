@@ -28,8 +28,9 @@ def fill(values, size):
     return [*values, *[-1] * (size - len(values))]
 
 
-def check_against_enumeration(batch, blank_id):
-    alignments = zip(*jax.device_get(batch.call(jrnn.ctc_align, blank_id=blank_id)), strict=True)
+def check_against_enumeration(batch, blank_id, implementation):
+    found = batch.call(jrnn.ctc_align, blank_id=blank_id, implementation=implementation)
+    alignments = zip(*jax.device_get(found), strict=True)
     for (logits, labels), (path, score, starts, ends) in zip(batch.rows(), alignments, strict=True):
         scores = oracles.all_paths(logits, blank_id).get(tuple(labels))
         found = tuple(path[: len(logits)]) if scores else ()
@@ -42,15 +43,15 @@ def check_against_enumeration(batch, blank_id):
 
 @seeded
 @given(batch=small_batches(blank_id=1))
-def test_equals_enumeration(batch):
-    check_against_enumeration(batch, blank_id=1)
+def test_equals_enumeration(implementation, batch):
+    check_against_enumeration(batch, 1, implementation)
 
 
-def test_equals_enumeration_when_many_paths_tie():
+def test_equals_enumeration_when_many_paths_tie(implementation):
     rng = np.random.default_rng(0)
     for labels in [[0], [0, 2], [2, 2], [0, 0, 2], [0, 2, 0]] * 4:
         rows = [(rng.permuted([[0, 0, -1]] * FRAMES, axis=1), labels) for _ in range(4)]
-        check_against_enumeration(padded(*rows), blank_id=1)
+        check_against_enumeration(padded(*rows), 1, implementation)
 
 
 @pytest.mark.slow
@@ -78,6 +79,16 @@ def test_ties_go_to_the_label_and_to_staying_on_it():
     assert jrnn.ctc_align(np.zeros((6, 3)), [1, 2, 2]).path.tolist() == [1, 2, 0, 2, 2, 2]
 
 
+@pytest.mark.slow
+def test_a_class_that_no_path_uses_has_no_say_in_ties():
+    batch = random_batch(32, 30, 3, 22)
+    batch.logits[:] = batch.logits.round()
+    other = np.random.default_rng(0).uniform(-3, -1, (32, 30, 1)).astype(np.float32)
+    other += batch.logits.max(axis=-1, keepdims=True)
+    wider = batch._replace(logits=np.concatenate([batch.logits, other], axis=-1))
+    assert_array_equal(wider.call(jrnn.ctc_align).path, batch.call(jrnn.ctc_align).path)
+
+
 @pytest.mark.parametrize("segment", [pytest.param(3, marks=pytest.mark.slow), 7])
 def test_segments_give_the_same_path_as_the_whole(segment, monkeypatch):
     batch = random_batch(32, 30, 3, 22)
@@ -88,7 +99,7 @@ def test_segments_give_the_same_path_as_the_whole(segment, monkeypatch):
     assert np.isfinite(whole.scores).sum() > 16
     monkeypatch.setattr(_viterbi, "_LONGEST_SEGMENT", segment)
     rows = batch.logits, batch.logit_lengths, batch.labels, batch.label_lengths
-    in_segments = jax.jit(jax.vmap(functools.partial(_align._align_row, 0, None)))(*rows)
+    in_segments = jax.jit(jax.vmap(functools.partial(_align._align_row, 0, None, False)))(*rows)
     for actual, expected in zip(in_segments, whole, strict=True):
         assert_allclose(actual, expected, rtol=1e-6)
 
@@ -126,9 +137,7 @@ def test_label_scores_refuse_another_alignment():
 @pytest.mark.parametrize("name", ["ctc_align", "ctc_loss"])
 def test_an_hour_holds_no_array_of_every_label_at_every_frame(name):
     logits, labels = np.zeros((180_000, 32), np.float32), np.ones(50_000, np.int32)
-    options = {"implementation": "scan"} if name == "ctc_loss" else {}
-    text = (
-        jax.jit(functools.partial(getattr(jrnn, name), **options)).lower(logits, labels).as_text()
-    )
+    on_scan = functools.partial(getattr(jrnn, name), implementation="scan")
+    text = jax.jit(on_scan).lower(logits, labels).as_text()
     shapes = [map(int, shape.split("x")) for shape in re.findall(r"tensor<([\dx]*\d)x", text)]
     assert 180_000 * 32 <= max(map(math.prod, shapes)) < 180_000 * 200
