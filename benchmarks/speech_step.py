@@ -19,6 +19,8 @@ import jrnn
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import speech
+from speech_corpus import Utterances
+from speech_training import make_training
 
 UTTERANCES, WINDOWS, CHARACTERS = 948, 640, 57
 
@@ -57,7 +59,7 @@ def with_weights_of(flax_model):
 def random_corpus():
     random = np.random.default_rng(0)
     windows = random.normal(270, 120, UTTERANCES).clip(70, WINDOWS).astype(np.int32)
-    return speech.Utterances(
+    return Utterances(
         random.standard_normal((UTTERANCES, WINDOWS, speech.BANDS), np.float32),
         windows,
         random.integers(1, len(speech.ALPHABET), (UTTERANCES, CHARACTERS), np.int32),
@@ -68,7 +70,7 @@ def random_corpus():
 def job() -> Measure:
     corpus, flax_model = jax.device_put(random_corpus()), FlaxRecognizer(nnx.Rngs(0))
     models = with_weights_of(flax_model), flax_model
-    trainings = [speech.make_training(model, steps=1000) for model in models]
+    trainings = [make_training(model, steps=1000) for model in models]
     ours, theirs = (functools.partial(step, state, corpus, 1) for state, step in trainings)
     results = ours()[1], theirs()[1]
     error = error_meter(*results)(*results)

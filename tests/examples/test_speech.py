@@ -1,4 +1,4 @@
-"""examples/speech.py, on a corpus of tones in AN4's layout."""
+"""The two speech examples, on a corpus of tones in AN4's layout."""
 
 import re
 import shutil
@@ -7,9 +7,11 @@ import jax
 import numpy as np
 import pytest
 import soundfile
+import speech_corpus
+import speech_training
 from flax import nnx
 
-from examples import speech
+from examples import speech, speech_transducer
 from tests.decoding import models
 
 
@@ -33,8 +35,10 @@ def corpus(tmp_path):
 
 @pytest.mark.slow
 def test_trains_and_resumes_where_it_was_cut_off(corpus, tmp_path, capsys, monkeypatch):
-    training = speech.make_training(speech.Recognizer(None, nnx.Rngs(0)), 40)  # compiled once
-    monkeypatch.setattr(speech, "make_training", lambda model, steps: training)
+    training = speech_training.make_training(
+        speech.Recognizer(None, nnx.Rngs(0)), 40
+    )  # compiled once
+    monkeypatch.setattr(speech_training, "make_training", lambda model, steps: training)
     reported, report = [], speech.report
 
     def watched_report(model, *arguments):
@@ -62,6 +66,24 @@ def test_trains_and_resumes_where_it_was_cut_off(corpus, tmp_path, capsys, monke
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-3), *reported)
 
 
+@pytest.mark.slow
+def test_the_transducer_learns_to_transcribe(corpus, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(speech_transducer, "LAYERS", 1)  # which compiles sooner
+    speech_transducer.main([str(corpus), "--output", str(tmp_path), "--steps", "200"])
+    output = capsys.readouterr().out
+    assert "rnnt_joint_loss on" in output
+    assert "said:  BAB\nheard: BAB" in output
+    assert "greedy: character error rate 0.0%, word error rate 0.0%" in output
+
+
+@pytest.mark.parametrize("example", [speech, speech_transducer])
+@pytest.mark.parametrize("steps", ["0", "many"])
+def test_a_bad_number_of_steps_is_refused(corpus, capsys, example, steps):
+    with pytest.raises(SystemExit):
+        example.main([str(corpus), "--steps", steps])
+    assert "--steps: must be a whole number, 1 or more" in capsys.readouterr().err
+
+
 def test_words_have_their_times_and_confidences():
     path = [speech.ALPHABET.index(letter) for letter in "_AAB __C"]
     likelihoods = np.float32([1, 0.9, 0.9, 0.4, 1, 1, 1, 0.8])[:, None]
@@ -83,8 +105,8 @@ def test_a_bad_language_model_is_named_before_training(corpus, tmp_path):
 
 def test_error_rates():
     guesses, truths = ["A BC", "D"], ["A BD", "D E"]
-    assert speech.error_rate(guesses, truths) == 3 / 7
-    assert speech.error_rate(map(str.split, guesses), map(str.split, truths)) == 2 / 4
+    assert speech_training.error_rate(guesses, truths) == 3 / 7
+    assert speech_training.error_rate(map(str.split, guesses), map(str.split, truths)) == 2 / 4
 
 
 @pytest.mark.parametrize(
@@ -99,20 +121,20 @@ def test_error_rates():
 )
 def test_transcripts_reach_their_recordings(tmp_path, capsys, content):
     (tmp_path / "texts").write_bytes(content.encode())
-    assert speech.read_transcripts(tmp_path / "texts", ["a/one", "b/two"]) == ["AB", "B A"]
+    assert speech_corpus.read_transcripts(tmp_path / "texts", ["a/one", "b/two"]) == ["AB", "B A"]
     assert capsys.readouterr().out == ""
 
 
 def test_recordings_in_two_folders_may_share_an_id(tmp_path):
     (tmp_path / "texts").write_text("A (one)\nB (one)\nC (c/one)\n")
     names = ["c/one", "a/one", "b/one"]
-    assert speech.read_transcripts(tmp_path / "texts", names) == ["C", "A", "B"]
+    assert speech_corpus.read_transcripts(tmp_path / "texts", names) == ["C", "A", "B"]
 
 
 def test_unused_transcripts_are_counted(corpus, capsys):
     (corpus / "etc/an4_test.fileids").write_text("three\none\n", encoding="utf-8-sig")
-    texts = speech.read_corpus(corpus, "test").text
-    assert [speech.spell(row) for row in texts] == ["BAB", "AB"]
+    texts = speech_corpus.read_corpus(corpus, "test").text
+    assert [speech_corpus.spell(row) for row in texts] == ["BAB", "AB"]
     assert re.search("skipped 1 of 3 lines.*line 2: <s> B A", capsys.readouterr().out)
 
 
@@ -129,7 +151,7 @@ def test_unused_transcripts_are_counted(corpus, capsys):
 def test_transcripts_that_cannot_be_used_are_explained(tmp_path, content, message):
     (tmp_path / "texts").write_bytes(content)
     with pytest.raises(SystemExit, match=message):
-        speech.read_transcripts(tmp_path / "texts", ["one", "two"])
+        speech_corpus.read_transcripts(tmp_path / "texts", ["one", "two"])
 
 
 @pytest.mark.parametrize(
