@@ -5,39 +5,29 @@ the next label to (t, n + 1). Nothing else about the node's V logits matters to 
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from jrnn._logits._frames import result_type
+from jrnn._logits._frames import real_steps, result_type
+from pallas_kernels.transducer import Edges, Nodes
 
 _NORMALISER = "jrnn_transducer_normaliser"
-
-
-class Edges(NamedTuple):
-    """Log-probabilities `[..., T, N + 1]`, in float32 or float64. The padding may hold anything."""
-
-    blank: Array
-    label: Array
+# A policy for `jax.checkpoint` that spares the backward pass the softmax's maximum and sum.
+is_costly = jax.checkpoint_policies.save_only_these_names(_NORMALISER)
 
 
 @functools.partial(jax.jit, static_argnames="blank_id", inline=True)
-def from_logits(
-    logits: Array, next_labels: Array, real_frames: Array, real_counts: Array, blank_id: int
-) -> Edges:
-    """Two entries of each node's log-softmax. A node whose logits are all -inf has no way out.
+def from_logits(nodes: Nodes, blank_id: int) -> Edges:
+    """Two entries of each node's log-softmax, in float32 or float64, for any number of batch axes.
 
-    Args:
-        logits: `[..., T, N + 1, V]`. Those in the padding are not read, and get zero gradient.
-        next_labels: `[..., N + 1]`, the label that follows each count n.
-        real_frames: Booleans `[..., T]`, False in the padding.
-        real_counts: Booleans `[..., N + 1]`, likewise.
-        blank_id: The blank's class.
+    A node whose logits are all -inf has no way out. Logits in the padding are not read and get zero
+    gradient, and their edges may hold anything.
     """
+    logits, next_labels, sizes = nodes
+    real_frames, real_counts = map(real_steps, logits.shape[-3:-1], sizes)
     real = real_frames[..., :, None, None] & real_counts[..., None, :, None]
     logits = jnp.where(real, logits.astype(result_type(logits.dtype)), 0)
     peak = checkpoint_name(lax.stop_gradient(logits).max(axis=-1, keepdims=True), _NORMALISER)
@@ -51,9 +41,3 @@ def from_logits(
         return jnp.where(classes == wanted, shifted, 0).sum(axis=-1) - log_total
 
     return Edges(pick(blank_id), pick(next_labels[..., None, :, None]))
-
-
-def recomputed(function: Callable[..., Edges], **options: Any) -> Callable[..., Edges]:
-    """`jax.checkpoint`, but the backward pass is spared the softmax's maximum and sum."""
-    policy = jax.checkpoint_policies.save_only_these_names(_NORMALISER)
-    return jax.checkpoint(function, policy=policy, **options)

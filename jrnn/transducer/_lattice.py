@@ -19,13 +19,13 @@ from jrnn._logits._rows import map_rows
 from jrnn._logits._shifts import advance, retreat
 from jrnn._logits._split_log import SplitLog
 from jrnn._varying import varying_alike
-from jrnn.transducer._edges import Edges
+from pallas_kernels.transducer import Edges, Sizes
 
 
 @jax.jit
-def loss(edges: Edges, logit_lengths: Array, label_lengths: Array) -> Array:
+def loss(edges: Edges, sizes: Sizes) -> Array:
     """The loss of each row: +inf, with zero gradient, where no path exists."""
-    return map_rows(_row_loss, edges, logit_lengths, label_lengths, batch_rank=logit_lengths.ndim)
+    return map_rows(_row_loss, edges, sizes.frames, sizes.counts - 1, batch_rank=sizes.frames.ndim)
 
 
 def _row_loss(edges: Edges, logit_length: Array, label_length: Array) -> Array:

@@ -4,12 +4,13 @@ Both find the log-probabilities of the lattice's edges, each in its own way, and
 """
 
 import functools
+import math
 from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jrnn import _checks, _dispatch
 from jrnn._errors import ShapeError
@@ -21,10 +22,11 @@ from jrnn._logits._arguments import (
     check_lengths,
     check_sequences,
 )
-from jrnn._logits._frames import real_steps
 from jrnn._logits._rows import map_rows
-from jrnn.transducer import _edges, _joiner, _lattice, _tiles
-from jrnn.transducer._edges import Edges
+from jrnn.transducer import _edges, _fused, _joiner, _lattice, _tiles
+from pallas_kernels.transducer import Edges, Nodes, Sizes
+
+KERNEL_BY_DEFAULT = False  # whether implementation=None takes the kernels
 
 
 def rnnt_loss(
@@ -70,10 +72,12 @@ def rnnt_loss(
     logits = _checks.floats("logits", logits)
     _checks.min_rank("logits", logits, 3, "[..., T, N + 1, V]")
     rows = _check_rows(logits.shape, labels, logit_lengths, label_lengths, blank_id)
-    _choose("rnnt_loss", logits.shape, implementation)
-    lengths = rows.logit_lengths, rows.label_lengths
-    edges = _logit_edges(logits, rows.next_labels, *lengths, blank_id=rows.blank_id)
-    return _checks.spoil_rows(_lattice.loss(edges, *lengths), rows.valid)
+    nodes = Nodes(logits, rows.next_labels, rows.sizes)
+    if _takes_kernels("rnnt_loss", logits.shape, logits.dtype, implementation):
+        losses = _fused.loss(_fused.from_logits(nodes, rows.blank_id), rows.sizes)
+    else:
+        losses = _lattice.loss(_scan_edges(nodes, rows.blank_id), rows.sizes)
+    return _checks.spoil_rows(losses, rows.valid)
 
 
 def rnnt_joint_loss(
@@ -132,21 +136,20 @@ def rnnt_joint_loss(
     shape = (*encoded.shape[:-1], predicted.shape[-2], one_node.shape[-1])
     names = {"frames_of": "encoded", "counts_of": "predicted"}
     rows = _check_rows(shape, labels, logit_lengths, label_lengths, blank_id, **names)
-    _choose("rnnt_joint_loss", shape, implementation)
+    fused = _takes_kernels("rnnt_joint_loss", shape, one_node.dtype, implementation)
+    softmax, lattice = (_fused, _fused) if fused else (_edges, _lattice)
 
-    lengths = rows.logit_lengths, rows.label_lengths
-    edges = _tiles.joint_edges(
-        checked_join, one_node, encoded, predicted, rows.next_labels, *lengths, rows.blank_id
-    )
-    return _checks.spoil_rows(_lattice.loss(edges, *lengths), rows.valid)
+    from_logits = functools.partial(softmax.from_logits, blank_id=rows.blank_id)
+    inputs = encoded, predicted, rows.next_labels, rows.sizes
+    edges = _tiles.joint_edges(checked_join, one_node, *inputs, from_logits, softmax.is_costly)
+    return _checks.spoil_rows(lattice.loss(edges, rows.sizes), rows.valid)
 
 
 class _Rows(NamedTuple):
     """Checked arguments. A row with a bad traced value is not `valid`, and has lengths 0."""
 
     next_labels: Array  # [..., N + 1]: the labels, and one of padding
-    logit_lengths: Array
-    label_lengths: Array
+    sizes: Sizes
     blank_id: int  # counted from the start
     valid: Array | None
 
@@ -177,28 +180,27 @@ def _check_rows(
     frames = Frames(like_ctc, lengths, check_blank(blank_id, classes), valid)
     frames, (ids, label_lengths) = check_labels(frames, labels, label_lengths)
     ids = jnp.pad(ids, [(0, 0)] * len(batch_shape) + [(0, 1)])
-    return _Rows(ids, frames.lengths, label_lengths, frames.blank_id, frames.valid)
+    return _Rows(ids, Sizes(frames.lengths, label_lengths + 1), frames.blank_id, frames.valid)
 
 
-def _choose(operation: str, shape: _checks.Shape, requested: str | None) -> None:
-    _dispatch.choose(
+def _takes_kernels(
+    operation: str, shape: _checks.Shape, dtype: DTypeLike, requested: str | None
+) -> bool:
+    allowed = KERNEL_BY_DEFAULT or bool(requested or _dispatch.default_implementation())
+    on_request = 'the kernel is taken only with implementation="pallas"'
+    chosen = _dispatch.choose(
         operation,
         layer=None,
         shape=shape,
         requested=requested,
-        reason=lambda: "the transducer loss has no kernel",
-        expects_kernel=False,
+        reason=lambda: _fused.unsupported_reason(shape, dtype) if allowed else on_request,
+        expects_kernel=allowed,
     )
+    return chosen == "pallas" and math.prod(shape) > 0
 
 
 @functools.partial(jax.jit, static_argnames="blank_id")
-def _logit_edges(
-    logits: Array, next_labels: Array, logit_lengths: Array, label_lengths: Array, *, blank_id: int
-) -> Edges:
-    def row(logits: Array, next_labels: Array, logit_length: Array, label_length: Array) -> Edges:
-        frames, counts, _ = logits.shape
-        real = real_steps(frames, logit_length), real_steps(counts, label_length + 1)
-        return _edges.from_logits(logits, next_labels, *real, blank_id)
-
-    arrays = logits, next_labels, logit_lengths, label_lengths
-    return map_rows(_edges.recomputed(row), *arrays, batch_rank=logit_lengths.ndim)
+def _scan_edges(nodes: Nodes, blank_id: int) -> Edges:
+    row = functools.partial(_edges.from_logits, blank_id=blank_id)
+    recomputed = jax.checkpoint(row, policy=_edges.is_costly)
+    return map_rows(recomputed, nodes, batch_rank=nodes.logits.ndim - 3)

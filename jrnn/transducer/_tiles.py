@@ -19,10 +19,9 @@ from jax.custom_batching import custom_vmap
 from jrnn import _checks, _platform
 from jrnn._logits._frames import real_steps, result_type
 from jrnn._varying import varying_alike, varying_axes
-from jrnn.transducer import _edges
-from jrnn.transducer._edges import Edges
 from jrnn.transducer._groups import Groups
 from jrnn.transducer._joiner import fill_padding
+from pallas_kernels.transducer import Edges, Nodes, Sizes
 
 # A tile holds 1 / _TILES of a device's logits, but no more or fewer numbers than these. A GPU
 # waits for the host at each tile, so it needs large ones to stay busy.
@@ -50,20 +49,24 @@ def joint_edges(
     encoded: Array,
     predicted: Array,
     next_labels: Array,
-    logit_lengths: Array,
-    label_lengths: Array,
-    blank_id: int,
+    sizes: Sizes,
+    from_logits: Callable[[Nodes], Edges],
+    is_costly: Callable[..., bool],
 ) -> Edges:
-    """The edges of checked inputs. `one_node` is the type of the logits of a single node."""
-    arrays = encoded, predicted, next_labels, logit_lengths, label_lengths
-    groups = Groups.of(logit_lengths.shape, *arrays)
-    encoded, predicted, next_labels, logit_lengths, label_lengths = map(groups.split, arrays)
+    """The edges of checked inputs.
+
+    `one_node` is the type of the logits of a single node, and `is_costly` says which of the values
+    inside `from_logits` the backward pass keeps.
+    """
+    arrays = encoded, predicted, next_labels, *sizes
+    groups = Groups.of(sizes.frames.shape, *arrays)
+    encoded, predicted, next_labels, logit_lengths, counts = map(groups.split, arrays)
     whole = _Tile(encoded.shape[1], encoded.shape[2], predicted.shape[2])
     # The joiner's hidden layer is taken to be as wide as its inputs.
     widths = one_node.shape[-1], encoded.shape[-1], predicted.shape[-1]
     tile = _choose_tile(whole, widths, groups.on_one_device)
 
-    counts = jnp.where(logit_lengths > 0, label_lengths + 1, 0)
+    counts = jnp.where(logit_lengths > 0, counts, 0)
     sides = (
         _padded_side(encoded, logit_lengths, None, tile.rows, tile.frames),
         _padded_side(predicted, counts, next_labels, tile.rows, tile.counts),
@@ -71,14 +74,15 @@ def joint_edges(
 
     def compute(frames: _Side, counts: _Side) -> Edges:
         logits = join(frames.vectors[..., :, None, :], counts.vectors[..., None, :, :])
-        return _edges.from_logits(logits, counts.next_labels, frames.real, counts.real, blank_id)
+        sizes = Sizes(*(side.real.sum(axis=-1, dtype=jnp.int32) for side in (frames, counts)))
+        return from_logits(Nodes(logits, counts.next_labels, sizes))
 
     if tile == whole:
         edges = compute(*sides)
     else:
         # The outer checkpoint keeps the branch from saving the joiner's weights for every tile.
         # The inner one keeps the second join and its gradient in one branch, where XLA fuses them.
-        recomputed = functools.partial(_edges.recomputed, prevent_cse=False)
+        recomputed = functools.partial(jax.checkpoint, policy=is_costly, prevent_cse=False)
         unless_padding = functools.partial(_unless_padding, recomputed(compute), one_node)
         edges = _map_tiles(recomputed(unless_padding), tile, *sides)
     return Edges(*(groups.merge(_resize(each, (groups.count, *whole))) for each in edges))

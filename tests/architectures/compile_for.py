@@ -97,6 +97,14 @@ def alignment(frames, labels):
     return align, jax.ShapeDtypeStruct((frames, 32), "f4"), jax.ShapeDtypeStruct((labels,), "i4")
 
 
+def transducer(labels, classes, dtype):
+    def loss(logits, labels):
+        return jrnn.rnnt_loss(logits, labels, implementation="pallas").sum()
+
+    logits = jax.ShapeDtypeStruct((2, 100, labels + 1, classes), jnp.dtype(dtype))
+    return jax.grad(loss), logits, jax.ShapeDtypeStruct((2, labels), "i4")
+
+
 def main(name):
     os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
     jax.config.update("jax_platforms", "cpu")
@@ -123,6 +131,8 @@ def main(name):
             build(f"ctc {labels}", *ctc(labels, jnp.dtype(dtype)))
         build("ctc alignment", *alignment(180_000, 50_000))
         build("gate functions", values_and_slopes, XS)
+        for case in [(40, 29, "bfloat16"), (1000, 4096, "float32")]:
+            build(f"transducer {case}", *transducer(*case))
 
 
 if __name__ == "__main__":

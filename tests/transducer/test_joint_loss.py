@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import jrnn
 from jrnn.transducer import _tiles
-from tests.support import assert_close
+from tests.support import assert_close, tolerance
 
 B, T, N, D, V = 5, 5, 2, 4, 3
 RANDOM = np.random.default_rng(0)
@@ -29,7 +29,7 @@ def join(weights, e, p):
 
 def whole_loss(join, params, encoded, predicted, labels, **options):
     logits = join(params, encoded[..., :, None, :], predicted[..., None, :, :])
-    return jrnn.rnnt_loss(logits, labels, **options)
+    return jrnn.rnnt_loss(logits, labels, implementation="scan", **options)
 
 
 def step(loss, weights, closed_over, encoded, predicted):
@@ -43,14 +43,37 @@ def step(loss, weights, closed_over, encoded, predicted):
     return jax.grad(total, range(4), has_aux=True)(weights, closed_over, encoded, predicted)
 
 
-def test_equals_joining_whole_whatever_the_padding_holds(tile):
+whole_step = jax.jit(functools.partial(step, whole_loss))
+
+
+def test_equals_joining_whole_whatever_the_padding_holds(tile, implementation):
     tile(2, 2, 2)
     weights, closed_over, encoded, predicted = (each.copy() for each in FLOATS)
     for row, (frames, count) in enumerate(zip(*LENGTHS.values(), strict=True)):
         encoded[row, frames:] = predicted[row, count + 1 if frames else 0 :] = np.nan
-    tiled = jax.jit(functools.partial(step, jrnn.rnnt_joint_loss))
-    expected = jax.jit(functools.partial(step, whole_loss))(*FLOATS)
-    assert_close(tiled(weights, closed_over, encoded, predicted), expected)
+    loss = functools.partial(jrnn.rnnt_joint_loss, implementation=implementation)
+    tiled = jax.jit(functools.partial(step, loss))
+    assert_close(tiled(weights, closed_over, encoded, predicted), whole_step(*FLOATS))
+
+
+@pytest.mark.slow
+def test_one_tile_of_16_bit_logits_on_the_kernels(kernels):
+    def loss(join, *arguments, **options):
+        def narrow(*arguments):
+            return join(*arguments).astype(jnp.float16)
+
+        return jrnn.rnnt_joint_loss(narrow, *arguments, implementation="pallas", **options)
+
+    result = jax.jit(functools.partial(step, loss))(*FLOATS)
+    assert_close(result, whole_step(*FLOATS), tolerance(jnp.float16))
+
+
+def test_the_backward_pass_joins_again_but_repeats_no_kernel(kernels, tile):
+    tile(2, 2, 2)
+    loss = functools.partial(jrnn.rnnt_joint_loss, implementation="pallas")
+    program = str(jax.make_jaxpr(functools.partial(step, loss))(*FLOATS))
+    assert program.count("= tanh") == 2
+    assert [program.count(f"jrnn_kernel_{kind}") for kind in ("forward", "backward")] == [2, 2]
 
 
 def test_tiles_that_are_all_padding_are_skipped(tile):
@@ -100,7 +123,9 @@ def test_needs_under_a_tenth_of_the_logits_memory():
 @pytest.mark.slow
 def test_exports_for_any_size():
     def loss(encoded, predicted, labels):
-        return jrnn.rnnt_joint_loss(join, FLOATS[0], encoded, predicted, labels)
+        return jrnn.rnnt_joint_loss(
+            join, FLOATS[0], encoded, predicted, labels, implementation="scan"
+        )
 
     arguments = *FLOATS[2:], np.int32(LABELS)
     shapes = jax.export.symbolic_args_specs(arguments, ("b, t, _", "b, n + 1, _", "b, n"))

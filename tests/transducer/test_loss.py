@@ -10,6 +10,8 @@ from jax.experimental import checkify
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jrnn
+from jrnn.transducer import _loss
+from pallas_kernels import TARGETS
 from tests.ctc.batches import Batch
 from tests.support import assert_close
 from tests.transducer.oracles import every_path, forward_backward, on_batch
@@ -30,21 +32,22 @@ def random_batch(rows=4, frames=4, labels=3, classes=3, *, seed=0, scale=2, blan
     return Batch(logits, ids, logit_lengths, label_lengths)
 
 
-@functools.partial(jax.jit, static_argnames="blank_id")
-def loss_and_gradient(batch, weights=None, blank_id=0):
+@functools.partial(jax.jit, static_argnames=("implementation", "blank_id"))
+def loss_and_gradient(batch, implementation, weights=None, blank_id=0):
+    options = {"implementation": implementation, "blank_id": blank_id}
     losses, pull_back = jax.vjp(
-        lambda x: batch._replace(logits=x).call(jrnn.rnnt_loss, blank_id=blank_id), batch.logits
+        lambda x: batch._replace(logits=x).call(jrnn.rnnt_loss, **options), batch.logits
     )
     return losses, *pull_back(jnp.ones_like(losses) if weights is None else weights)
 
 
-def test_equals_enumeration_with_forbidden_classes_and_empty_rows():
+def test_equals_enumeration_with_forbidden_classes_and_empty_rows(implementation):
     seen = []
     for seed in range(60):
         batch, rng = random_batch(seed=seed), np.random.default_rng(seed)
         batch.logits[rng.random(batch.logits.shape) < seed % 4 / 6] = -np.inf
         batch.logit_lengths[3] *= seed % 5 > 0
-        losses, gradient = loss_and_gradient(batch)
+        losses, gradient = loss_and_gradient(batch, implementation)
         expected_losses, expected = on_batch(every_path, batch)
         assert_allclose(losses, expected_losses, rtol=EXACT, atol=1e-6)
         assert_allclose(gradient, expected, atol=EXACT)
@@ -54,11 +57,14 @@ def test_equals_enumeration_with_forbidden_classes_and_empty_rows():
     assert {0, np.inf} < set(seen)
 
 
-def test_long_rows_keep_their_digits_and_repeat_exactly():
+@pytest.mark.parametrize(
+    "implementation", ["scan", pytest.param("pallas", marks=pytest.mark.slow)], indirect=True
+)
+def test_long_rows_keep_their_digits_and_repeat_exactly(implementation):
     batch = random_batch(1, 1000, 300, 4, scale=5, blank_id=3)
-    result = loss_and_gradient(batch, blank_id=-1)
+    result = loss_and_gradient(batch, implementation, blank_id=-1)
     assert_close(result, on_batch(forward_backward, batch, 3), EXACT)
-    assert_array_equal(loss_and_gradient(batch, blank_id=-1)[1], result[1])
+    assert_array_equal(loss_and_gradient(batch, implementation, blank_id=-1)[1], result[1])
 
 
 @pytest.mark.slow
@@ -70,27 +76,37 @@ def test_other_types(dtype, loss_dtype, limits):
     batch = random_batch()
     batch = batch._replace(logits=batch.logits.astype(dtype))
     with jax.enable_x64(dtype == np.float64):
-        result = loss_and_gradient(batch)
+        result = loss_and_gradient(batch, "scan")
     assert [each.dtype for each in result] == [loss_dtype, dtype]
     for each in zip(result, on_batch(every_path, batch), limits, strict=True):
         assert_close(*each)
 
 
 @pytest.mark.slow
-def test_lists_and_any_number_of_batch_axes():
+def test_lists_and_any_number_of_batch_axes(implementation):
     batch = random_batch()
     expected = on_batch(every_path, batch)[0]
     one = Batch(*(array[1].tolist() for array in batch))
-    assert_close(one.call(jrnn.rnnt_loss), expected[1], EXACT)
+    assert_close(one.call(jrnn.rnnt_loss, implementation=implementation), expected[1], EXACT)
     square = Batch(*(array.reshape(2, 2, *array.shape[1:]) for array in batch))
-    assert_close(square.call(jrnn.rnnt_loss), expected.reshape(2, 2), EXACT)
+    losses = square.call(jrnn.rnnt_loss, implementation=implementation)
+    assert_close(losses, expected.reshape(2, 2), EXACT)
 
 
 @pytest.mark.parametrize("mask", [-1e9, np.finfo(np.float32).min])
-def test_a_hugely_negative_logit_acts_like_a_forbidden_class(mask):
+def test_a_hugely_negative_logit_acts_like_a_forbidden_class(mask, implementation):
     batch = random_batch()
     batch.logits[0, 1, 1, 0] = batch.logits[0, 2, 0, 1:] = mask
-    assert_close(loss_and_gradient(batch), on_batch(every_path, batch), EXACT)
+    assert_close(loss_and_gradient(batch, implementation), on_batch(every_path, batch), EXACT)
+
+
+def test_a_row_whose_every_path_is_all_but_forbidden_has_a_path_s_gradient(implementation):
+    batch = random_batch()
+    batch.logits[0, :, 1, batch.labels[0, 1]] = -1e9
+    losses, gradient = loss_and_gradient(batch, implementation)
+    assert_allclose(losses[0], 1e9, rtol=EXACT)
+    assert_allclose(gradient[0, :, 1, batch.labels[0, 1]].sum(), -1, rtol=EXACT)
+    assert_allclose(gradient.sum(axis=-1), 0, atol=EXACT)
 
 
 @pytest.mark.parametrize(
@@ -102,11 +118,11 @@ def test_a_hugely_negative_logit_acts_like_a_forbidden_class(mask):
         *[("labels", label) for label in (-1, 0, 3)],
     ],
 )
-def test_a_bad_traced_value_spoils_its_row_alone(field, value):
+def test_a_bad_traced_value_spoils_its_row_alone(field, value, implementation):
     batch = random_batch()
-    clean = loss_and_gradient(batch)
+    clean = loss_and_gradient(batch, implementation)
     getattr(batch, field).flat[0] = value
-    losses, gradient = jax.device_get(loss_and_gradient(batch))
+    losses, gradient = jax.device_get(loss_and_gradient(batch, implementation))
     assert np.isnan(losses[0])
     assert np.isnan(gradient[0]).any() if field == "logits" else not gradient[0].any()
     assert_array_equal(losses[1:], clean[0][1:])
@@ -121,17 +137,20 @@ def hard_batch():
 
 
 @pytest.mark.slow
-def test_an_impossible_row_has_no_gradient_whatever_its_cotangent():
-    losses, gradient = loss_and_gradient(hard_batch(), np.float32([1, np.nan, 1, 1]))
+def test_an_impossible_row_has_no_gradient_whatever_its_cotangent(implementation):
+    losses, gradient = loss_and_gradient(
+        hard_batch(), implementation, np.float32([1, np.nan, 1, 1])
+    )
     assert losses[1] == np.inf
     assert_array_equal(gradient[1], 0)
 
 
 @pytest.mark.slow
-def test_no_nan_is_made_on_good_input():
+def test_no_nan_is_made_on_good_input(implementation):
     batch = hard_batch()
     batch.logits[np.isnan(batch.logits)] = 0
-    error, result = jax.jit(checkify.checkify(loss_and_gradient, checkify.float_checks))(batch)
+    function = functools.partial(loss_and_gradient, implementation=implementation)
+    error, result = jax.jit(checkify.checkify(function, checkify.float_checks))(batch)
     assert error.get() is None
     assert np.isfinite(result[1]).all()
 
@@ -147,26 +166,30 @@ def test_no_nan_is_made_on_good_input():
     ],
     ids=["no rows", "no frames", "no labels", "only the blank"],
 )
-def test_empty_axes(shape, lengths, expected):
+def test_empty_axes(shape, lengths, expected, implementation):
     labels, logits = np.ones((shape[0], shape[2] - 1), np.int32), np.zeros(shape, np.float32)
 
     def joint(encoded):
         arguments = lambda _, e, p: e + p, None, encoded, logits.sum(axis=1), labels
-        return jrnn.rnnt_joint_loss(*arguments, label_lengths=lengths)
+        return jrnn.rnnt_joint_loss(
+            *arguments, label_lengths=lengths, implementation=implementation
+        )
 
-    losses, gradient = loss_and_gradient(Batch(logits, labels, None, np.int32(lengths)))
+    losses, gradient = loss_and_gradient(
+        Batch(logits, labels, None, np.int32(lengths)), implementation
+    )
     assert_allclose(losses, expected, rtol=EXACT)
     assert_allclose(jax.jit(joint)(logits.sum(axis=2)), expected, rtol=EXACT)
     assert np.isfinite(gradient).all()
 
 
 @pytest.mark.slow
-def test_forward_mode_and_second_derivatives():
+def test_forward_mode_and_second_derivatives(implementation):
     batch = hard_batch()
     direction = np.random.default_rng(1).standard_normal(batch.logits.shape, np.float32)
 
     def squared(logits):
-        losses = batch._replace(logits=logits).call(jrnn.rnnt_loss)
+        losses = batch._replace(logits=logits).call(jrnn.rnnt_loss, implementation=implementation)
         return (jnp.where(losses == jnp.inf, 0, losses) ** 2).sum() / 2
 
     def exact_gradient(step):
@@ -193,7 +216,6 @@ def test_forward_mode_and_second_derivatives():
         ({"label_lengths": [4, 1, 1, 1]}, ValueError, "label_lengths must be between 0 and 3"),
         ({"blank_id": 3}, ValueError, "blank_id must be between"),
         ({"implementation": "cuda"}, ValueError, "implementation must be one of"),
-        ({"implementation": "pallas"}, jrnn.UnsupportedError, "has no kernel"),
     ],
 )
 def test_bad_input_is_refused_by_name(change, error, message):
@@ -201,16 +223,40 @@ def test_bad_input_is_refused_by_name(change, error, message):
         jrnn.rnnt_loss(**random_batch()._asdict() | change)
 
 
-def test_explain():
-    (decision,) = jrnn.explain(loss_and_gradient, random_batch())
-    assert str(decision) == "rnnt_loss on (4, 4, 4, 3): scan (the transducer loss has no kernel)"
+@pytest.mark.parametrize(
+    ("shape", "dtype", "cause"),
+    [((2, 4, 3, 5), "float64", "not float64"), ((2**11, 2**10, 2**10, 2), "float32", "up to")],
+)
+def test_what_the_kernels_cannot_take_is_refused_by_name(kernels, shape, dtype, cause):
+    arguments = (
+        jax.ShapeDtypeStruct(shape, dtype),
+        jax.ShapeDtypeStruct((shape[0], shape[2] - 1), "i4"),
+    )
+    with jax.enable_x64(True), pytest.raises(jrnn.UnsupportedError, match=cause):
+        jax.eval_shape(functools.partial(jrnn.rnnt_loss, implementation="pallas"), *arguments)
+
+
+@pytest.mark.parametrize("gpu", TARGETS)
+def test_explain(gpu):
+    with jrnn.assume_gpu(gpu):
+        (decision,) = jrnn.explain(loss_and_gradient, random_batch(), "pallas")
+    assert str(decision) == "rnnt_loss on (4, 4, 4, 3): pallas (the fused kernel applies)"
+
+
+@pytest.mark.parametrize(("allowed", "expected"), [(False, "scan"), (True, "pallas")])
+def test_the_default_is_taken_without_a_warning(kernels, monkeypatch, allowed, expected):
+    monkeypatch.setattr(_loss, "KERNEL_BY_DEFAULT", allowed)
+    call = functools.partial(random_batch().call, jrnn.rnnt_loss)
+    assert [decision.implementation for decision in jrnn.explain(call)] == [expected]
+    assert ("jrnn_kernel" in str(jax.make_jaxpr(call)())) == allowed
 
 
 @pytest.mark.gpu
-def test_logits_past_two_billion_elements():
+def test_logits_past_two_billion_elements(implementation):
     rows, batch = 66, random_batch(1, 256, 31, 4096)
     batch = batch._replace(logits=batch.logits.astype(jnp.bfloat16))
-    losses, gradient = loss_and_gradient(Batch(*(jnp.repeat(each, rows, 0) for each in batch)))
+    repeated = Batch(*(jnp.repeat(each, rows, 0) for each in batch))
+    losses, gradient = loss_and_gradient(repeated, implementation)
     expected_losses, expected = on_batch(forward_backward, batch)
     assert gradient.size > 2**31
     assert_close(losses, expected_losses.repeat(rows), EXACT)
