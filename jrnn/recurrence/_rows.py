@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jrnn._varying import varying_alike
 from jrnn.cells._layer import Output, Params, State
 
 
@@ -101,9 +102,8 @@ def step_shapes(params: Params, xs: jax.Array, inputs: RowInputs) -> tuple[Any, 
 
 def zero_outputs(xs: jax.Array, like: Output, axes: int = 2) -> Output:
     """Zeros for every step of `xs`, shaped as the leaves of `like` are after their first `axes`."""
-    return jax.tree.map(
-        lambda leaf: jnp.zeros_like(xs, leaf.dtype, (*xs.shape[:2], *leaf.shape[axes:])), like
-    )
+    zeros = jax.tree.map(lambda a: jnp.zeros((*xs.shape[:2], *a.shape[axes:]), a.dtype), like)
+    return varying_alike((zeros, xs))[0]
 
 
 def where_rows(condition: jax.Array, chosen: Any, other: Any) -> Any:

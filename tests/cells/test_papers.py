@@ -11,7 +11,7 @@ from tests.promotion import default_promotion
 from tests.recurrence.python_loop import truth, with_gradients
 from tests.support import assert_close
 
-QUICK = {"noisy-ctrnn"}
+QUICK = {"low-rank"}
 OPTIONS = [{}, {"reverse": True}, {"checkpoint_every": 2, "reverse": True}]
 CASES = [
     pytest.param(name, OPTIONS[index % 3], marks=() if name in QUICK else pytest.mark.slow, id=name)

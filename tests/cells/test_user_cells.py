@@ -135,6 +135,27 @@ def test_an_overridden_step_is_what_runs():
     assert_close(jrnn.run(Doubled(4), params, XS, implementation="scan"), (state, 2 * ys))
 
 
+@pytest.mark.parametrize(
+    ("base", "options"),
+    [
+        (jrnn.LSTMCell, {"layer_norm": True, "projection_size": 2}),
+        (jrnn.GRUCell, {"layer_norm": True, "reset_after": False}),
+    ],
+)
+def test_overridden_gates_run_inside_the_options_of_a_built_in_cell(base, options):
+    class Shifted(base):
+        def gates(self, unit_params, state, from_input, from_hidden):
+            return super().gates(
+                unit_params, state, (*from_input[:-1], from_input[-1] + 1), from_hidden
+            )
+
+    cell = base(4, **options)
+    params = random_params(cell, 3)
+    shifted = params | {"bias": params["bias"] + np.repeat(np.eye(cell.num_gates)[-1], 4)}
+    result = jrnn.run(Shifted(4, **options), params, XS, implementation="scan")
+    assert_close(result, reference.run(cell, shifted, XS))
+
+
 def test_recurrent_dropout_is_not_silently_lost_in_an_overridden_step():
     cell, key = Doubled(4, recurrent_dropout=0.5), jax.random.key(0)
     with pytest.raises(ValueError, match="recurrent_dropout can't reach"):

@@ -14,7 +14,7 @@ from jax.sharding import AxisType
 import jrnn
 from jrnn.recurrence import _hoisted, _plan, _scan
 from jrnn.recurrence._plan import Plan
-from jrnn.recurrence._traced_gates import TracedGates
+from jrnn.recurrence._traced_gates import TracedGates, has_gated_step
 from pallas_kernels import target
 from tests.recurrence import reference
 from tests.recurrence.helpers import (
@@ -206,6 +206,26 @@ def test_which_gates_need_only_a_sum(equation, summed):
             return equation(*from_input, *from_hidden)
 
     assert TracedGates.of(Cell(H), {}, jnp.zeros((B, H))).summed == (summed,)
+
+
+@pytest.mark.parametrize(
+    ("step", "is_gated"),
+    [
+        (lambda step, state, x: step(state, x), True),
+        (lambda step, state, x: step(state, -x), False),
+        (lambda step, state, x: step(step(state, x)[0], x), False),
+        (lambda step, state, x: (state, step(state, x)[1]), False),
+        (lambda step, state, x: (lambda h, y: (h, {"y": y}))(*step(state, x)), False),
+        (lambda step, state, x: jax.default_matmul_precision("bfloat16")(step)(state, x), False),
+    ],
+)
+def test_which_overridden_steps_are_only_matmuls_and_gates(step, is_gated):
+    class Cell(jrnn.GRUCell):
+        def step(self, params, state, x):
+            return step(functools.partial(super().step, params), state, x)
+
+    params, xs, state = inputs_for(jrnn.GRUCell(H))
+    assert has_gated_step(Cell(H), jnp.float32, (params, state, xs[:, 0])) == is_gated
 
 
 # Cells that the hoisted derivative must leave to JAX

@@ -93,9 +93,8 @@ def shapes_of(function, *arguments, **arrays):
 @pytest.mark.parametrize(
     "options",
     [
-        {"checkpoint_every": 2},
-        slow({}),
-        slow({"reverse": True}),
+        {},
+        slow({"checkpoint_every": 2}),
         slow({"reverse": True, "checkpoint_every": 3}),
     ],
 )
@@ -119,6 +118,7 @@ def by_row(function, arguments):
     return jax.tree.map(function, arguments | {"params": None}) | {"params": arguments["params"]}
 
 
+@pytest.mark.slow
 def test_time_major_with_two_batch_axes():
     def run(**arguments):
         arguments = by_row(lambda leaf: leaf.reshape(2, 2, *leaf.shape[1:]), arguments)
@@ -289,6 +289,19 @@ def test_all_states_pass_on_the_inputs_of_their_cell():
     state, ys = jax.jit(on_scan(jrnn.AllStates(READER)))(**arguments)
     expected_state, outputs = reader_truth()[0]
     assert_close((state, ys.sum(-1)), (expected_state, outputs["sum"]))
+
+
+@pytest.mark.slow
+def test_outputs_that_are_keys_pass_through_masks_and_overlapping_chunks():
+    class Echo(Adder):
+        def step(self, params, state, x, *, extras):
+            return state, [extras]
+
+    keys = jax.random.split(jax.random.key(0), (B, T))
+    _, [ys] = on_scan(Echo(), checkpoint_every=3)({}, XS, mask=MASK, extras=keys)
+    assert np.array_equal(
+        jax.random.key_data(ys), MASK[..., None] * np.asarray(jax.random.key_data(keys))
+    )
 
 
 class Passing(jrnn.LSTMCell):
