@@ -1,5 +1,6 @@
-"""Quick runs of examples/sequential_digits.py and examples/custom_cell.py."""
+"""Quick runs of examples/sequential_digits.py, custom_cell.py and many_seeds.py."""
 
+import functools
 import re
 
 import jax
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 import jrnn
-from examples import custom_cell, sequential_digits
+from examples import custom_cell, many_seeds, sequential_digits
 from tests.promotion import default_promotion
 
 
@@ -36,3 +37,19 @@ def test_the_custom_cell_takes_the_kernel():
     digits, resets, _ = custom_cell.make_batch(np.random.default_rng(0))
     [decision] = jrnn.explain(custom_cell.predict, params, digits, resets)
     assert decision.implementation == "pallas"
+
+
+@pytest.mark.usefixtures("kernels")
+def test_the_agents_learn_on_the_kernel():
+    train = functools.partial(many_seeds.train, forgets=False, length=2, updates=1)
+    [decision] = jrnn.explain(jax.vmap(train), np.zeros((3, 2), np.uint32))
+    assert decision.implementation == "pallas"
+
+
+@pytest.mark.slow
+def test_only_an_agent_with_memory_learns_the_maze(capsys, tmp_path):
+    plot, options = tmp_path / "curves.png", ["--seeds", "3", "--updates", "60", "--length", "2"]
+    with_memory, without = accuracies(many_seeds, capsys, *options, "--plot", str(plot))
+    assert with_memory > 90
+    assert 40 < without < 60
+    assert plot.read_bytes().startswith(b"\x89PNG")
