@@ -111,9 +111,8 @@ def call_on_one_step(
     time = 0 if module.time_major else x.ndim - 1
     xs, extras = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, time), (x, extras))
     # A subclass's own __call__ need not know the keywords that aren't used.
-    given = {
-        name: each for name, each in (options | {"extras": extras}).items() if each is not None
-    }
+    options["extras"] = extras
+    given = {name: value for name, value in options.items() if value is not None}
     state, ys = module(xs, state, **given)
     return state, jax.tree.map(lambda leaf: jnp.squeeze(leaf, time), ys)
 

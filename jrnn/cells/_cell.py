@@ -18,11 +18,11 @@ EMBED_FIRST = "Embed token ids first, or cast measurements with .astype('float32
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Cell(Layer):
-    """A recurrent cell with any step at all. It runs on scan.
+    """A recurrent cell with any step at all.
 
     A subclass defines `init`, `initial_state`, `step` and `output_size`. The step must treat each
     row of the batch by itself, since a device sees only its own rows. If it is two matmuls and an
-    elementwise function, extend `GatedCell` instead and get the fused kernel.
+    elementwise function, `GatedCell` is the short way to write it.
 
     Examples:
         >>> import dataclasses, jax, jax.numpy as jnp, jrnn

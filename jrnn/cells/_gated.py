@@ -45,7 +45,7 @@ def orthogonal(key: jax.Array, shape: Shape, dtype: DTypeLike = jnp.float32) -> 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class GatedCell(Cell):
-    """A cell whose step is `gates(state, x·W + b, h·R)`. It runs on scan and on the fused kernel.
+    """A cell whose step is `gates(state, x·W + b, h·R)`.
 
     A subclass sets `num_gates` (G) and defines `gates`. The state is one array `[..., H]`, or, if
     `initial_state` is overridden, a pytree dataclass of such arrays whose field `h` is the output.

@@ -40,10 +40,10 @@ class GRUCell(GatedCell):
         state_activation: An elementwise function in place of the tanh.
         gate_activation: An elementwise function in place of both sigmoids.
         reset_after: Whether r is applied after the recurrent matmul, as above and in PyTorch and
-            cuDNN. If False, `n = tanh(x·W_n + b_n + (r * h)·R_n)` as in the paper, there is no
-            `candidate_bias`, and the cell runs on scan.
+            cuDNN. If False, `n = tanh(x·W_n + b_n + (r * h)·R_n)` as in the paper, and there is
+            no `candidate_bias`.
         layer_norm: Whether to normalise both matmuls, r and z together and n apart, with
-            `input_scale` and `recurrent_scale` `[3H]`. Runs on scan.
+            `input_scale` and `recurrent_scale` `[3H]`.
 
     Examples:
         >>> import jax, jax.numpy as jnp, jrnn

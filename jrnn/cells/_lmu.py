@@ -50,7 +50,6 @@ class LMUCell(Cell):
     continuous system by zero-order hold, and are not trained. With M signals of order N, the
     parameters are `input_encoder [D, M]`, `hidden_encoder [H, M]`, `memory_encoder [M·N, M]`,
     `input_kernel [D, H]`, `recurrent_kernel [H, H]`, `memory_kernel [M·N, H]` and `bias [H]`.
-    The cell runs on scan.
 
     Attributes:
         hidden_size: The number of units, H.

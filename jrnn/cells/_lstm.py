@@ -66,9 +66,9 @@ class LSTMCell(GatedCell):
         peephole: Whether i and f see c, and o sees c', through `input_peephole`,
             `forget_peephole` and `output_peephole`, each `[H]`.
         projection_size: If given, h' is multiplied by `projection_kernel [H, P]`, so that h is
-            `[..., P]` and `recurrent_kernel` is `[P, 4H]`. Runs on scan.
+            `[..., P]` and `recurrent_kernel` is `[P, 4H]`.
         layer_norm: Whether to normalise x·W, h·R and the c' inside the tanh, with `input_scale`
-            and `recurrent_scale` `[4H]`, and `cell_scale` and `cell_offset` `[H]`. Runs on scan.
+            and `recurrent_scale` `[4H]`, and `cell_scale` and `cell_offset` `[H]`.
 
     Examples:
         >>> import jax, jax.numpy as jnp, jrnn

@@ -104,9 +104,8 @@ class SLSTMCell(Cell):
 
     def initial_state(self, batch_shape: Shape, *, dtype: DTypeLike = jnp.float32) -> SLSTMState:
         """Zeros, each `[*batch_shape, H]`."""
-        return SLSTMState(
-            **{name: zero_state(batch_shape, self.hidden_size, dtype) for name in "hcnm"}
-        )
+        h, c, n, m = (zero_state(batch_shape, self.hidden_size, dtype) for _ in range(4))
+        return SLSTMState(h=h, c=c, n=n, m=m)
 
     def step(
         self, params: Weights, state: SLSTMState, x: ArrayLike, *, dtype: DTypeLike | None = None
@@ -121,12 +120,8 @@ class SLSTMCell(Cell):
             params["recurrent_kernel"].astype(dtype),
             preferred_element_type=state.h.dtype,
         )
-        i, f, g, o = (
-            own + heard.reshape(own.shape)
-            for own, heard in zip(
-                jnp.split(from_input, 4, -1), jnp.split(from_heads, 4, -1), strict=True
-            )
-        )
+        from_hidden = (gate.reshape(state.h.shape) for gate in jnp.split(from_heads, 4, axis=-1))
+        i, f, g, o = map(jnp.add, jnp.split(from_input, 4, axis=-1), from_hidden)
         kept = jax.nn.log_sigmoid(f) + state.m
         kept = jnp.where(state.n == 0, jnp.minimum(kept, i + _EMPTY_LEAD), kept)
         m = jnp.maximum(kept, i)
