@@ -34,7 +34,7 @@ class Paths(NamedTuple):
 
 
 class Beam(NamedTuple):
-    """W prefixes, best first."""
+    """W prefixes, best first but for the handicaps of `_recombination`."""
 
     summed: Paths  # of all the paths that were kept
     likeliest: Paths  # of the best among them, which gives the time stamps

@@ -22,6 +22,7 @@ from jrnn._logits._frames import log_probabilities, real_steps
 from jrnn.decoding import _ranking
 from jrnn.decoding._beam import Beam, Candidates, Frame, Paths, Trace, grow, stay, where
 from jrnn.decoding._ranking import best, pick, shortlist
+from jrnn.decoding._recombination import handicaps
 from jrnn.decoding._scoring import Weighted
 from jrnn.decoding._stream import NO_LABEL, Progress
 from jrnn.scorers._scorer import LookUpScorer, Scorer
@@ -82,6 +83,8 @@ class BeamSearch:
         growing = self._growing(state, frame)
         candidates = jax.tree.map(lambda *parts: jnp.concatenate(parts), staying, growing)
         scores = jnp.concatenate([stayed.summed.either, grow(beam, growing)[0].summed.either])
+        if (handicap := handicaps(beam, self.scorers, states)) is not None:
+            scores = scores - handicap[candidates.entry]
 
         chosen = best(scores, self.width, candidates)
         grows = chosen.label != NO_LABEL

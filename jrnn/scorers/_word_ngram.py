@@ -118,6 +118,11 @@ class WordNGram(LookUpScorer):
         finishing = jnp.where(self.ends_word[labels], self._finish_word(state)[1], 0)
         return finishing + self._guess(self._spell(state[1], labels)) - self._paid(state)
 
+    def _context(self, state: _State) -> _State:
+        """The part of a state that later scores depend on. The longest n-gram isn't continued."""
+        history, prefix = state
+        return history[:-1], prefix
+
     def _spell(self, prefix: Array, labels: Array) -> Array:
         return spell(self.lexicon, jnp.where(self.ends_word[labels], EMPTY, prefix), labels)
 

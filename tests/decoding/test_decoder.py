@@ -104,6 +104,34 @@ def test_a_wide_beam_equals_enumeration(every_scorer, batch):
             assert frames in [spans(path, blank_id=1)[0] for path in likeliest]
 
 
+@pytest.fixture(scope="module")
+def two_words(tmp_path_factory):
+    """A 1-gram of the words a and b, with classes _, a, b, c and the separator."""
+    model = {(word,): (-0.5, None) for word in ("<s>", "</s>", "<unk>", "a", "b")}
+    path = models.write(model, tmp_path_factory.mktemp("words"))
+    return scorers.WordNGram.from_arpa(path, "_abc ", unknown_score=-3)
+
+
+def doubtful_words_then_an_unknown_one():
+    """Four words that are a or, nearly as likely, b. Then "cb", whose c is at first the worse."""
+    never = -np.inf
+    doubtful = [[never, 0, -0.1, never, never], [never, never, never, never, 0]]
+    unknown = [[never, -1, never, 0, never], [never, never, 0, never, never]]
+    return np.float32([*doubtful * 4, *unknown])
+
+
+def test_prefixes_that_differ_only_in_forgotten_words_make_room_for_a_new_one(two_words):
+    decoder = CTCDecoder(5, beam_width=4, scorers=[(two_words, 1.0)])
+    best = decoder(doubtful_words_then_an_unknown_one()).labels[0]
+    assert "".join("_abc "[label] for label in best.tolist()) == "a a a a cb"
+
+
+def test_a_word_model_of_no_weight_leaves_the_search_alone(two_words):
+    logits = doubtful_words_then_an_unknown_one()
+    found = CTCDecoder(5, beam_width=4, scorers=[(two_words, 0.0)])(logits)
+    assert_close(found.scores, CTCDecoder(5, beam_width=4)(logits).scores)
+
+
 def in_chunks(decoder, batch, max_labels, size=4):
     """Each row advances by a random number of frames, 0 included, in chunks padded with NaN."""
     rng, (rows, _, classes) = np.random.default_rng(0), batch.logits.shape
