@@ -16,7 +16,7 @@ SHAPES = {  # B, T, V, N
     "minutes": (1, 15_000, 32, 4000),
     "hour": HOUR,
 }
-ON_TORCHAUDIO = ("batch", "minutes")  # its table of an hour's back-pointers would take 18 GB
+ON_TORCHAUDIO = ("batch", "minutes")  # it keeps a table of T × (2N + 1) back-pointers
 
 Shape = tuple[int, int, int, int]
 
@@ -33,7 +33,7 @@ def _peak_bytes(shape: Shape) -> int:
 
 
 def jrnn_job(shape: Shape) -> Measure:
-    """The fused kernels and scan, which must find the same path."""
+    """The fused kernels, which must find the same path as scan."""
     problem = random_problem(*shape)
     ours, on_scan = (_compiled(name, *problem) for name in ("pallas", "scan"))
     found, expected = jax.device_get((ours(), on_scan()))
@@ -41,7 +41,7 @@ def jrnn_job(shape: Shape) -> Measure:
     np.testing.assert_array_equal(found.path, expected.path)
     error = float(np.abs(found.scores / expected.scores - 1).max())
     facts = {"error": error, "peak_bytes": apart(_peak_bytes, shape)}
-    return lambda: {"ms": milliseconds(ours), "scan_ms": milliseconds(on_scan), **facts}
+    return lambda: {"ms": milliseconds(ours), **facts}
 
 
 def torchaudio_job(shape: Shape) -> Measure:

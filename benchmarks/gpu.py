@@ -2,8 +2,8 @@
 
 python benchmarks/gpu.py
 
-It needs PyTorch with CUDA and the `examples` extra, and rewrites the tables and the chart of
-docs/benchmarks.md. It fails if any result is wrong.
+It needs PyTorch with CUDA, torchaudio and the `examples` extra, and rewrites the tables and the
+chart of docs/benchmarks.md. It fails if any result is wrong.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import alignment_jobs
 import cases
 import checkpointing
 import ctc_jobs
@@ -63,6 +64,10 @@ def all_jobs():
             add(gpu, name, name, ctc_jobs.jrnn_job, shape, gpu)
         add("optax", name, name, ctc_jobs.optax_job, shape)
         add("torch", name, "torch", ctc_jobs.torch_job, shape)
+    for name, shape in alignment_jobs.SHAPES.items():
+        add("jrnn alignment", name, shape, alignment_jobs.jrnn_job, shape)
+        if name in alignment_jobs.ON_TORCHAUDIO:
+            add("torchaudio alignment", name, "torch", alignment_jobs.torchaudio_job, shape)
     for case in itertools.product(decoding.FUNCTIONS, decoding.STRETCHES):
         add("decoding", case, "decoding", decoding.job, *case)
     for order in decoding.ORDERS:
