@@ -25,7 +25,7 @@ def beam_search(batch):
 
 
 def align(batch):
-    return batch.call(jrnn.ctc_align)
+    return batch.call(jrnn.ctc_align, implementation="scan")
 
 
 def label_scores(batch):

@@ -39,7 +39,7 @@ def beam_search(batch):
 
 
 def align(batch):
-    alignment = batch.call(jrnn.ctc_align, wildcard_id=3)
+    alignment = batch.call(jrnn.ctc_align, wildcard_id=3, implementation="scan")
     return alignment.scores + jrnn.ctc_label_scores(batch.logits, alignment)[:, 0]
 
 

@@ -42,7 +42,11 @@ def test_a_symbolic_shape_falls_back_with_the_reason(kernels, function, shapes, 
     ("function", "shapes", "arguments"),
     [
         (jrnn.ctc_greedy_decode, ("b, t, _",), [XS]),
-        (jrnn.ctc_align, ("b, t, _", "b, n"), [XS, LABELS]),
+        (
+            functools.partial(jrnn.ctc_align, implementation="scan"),
+            ("b, t, _", "b, n"),
+            [XS, LABELS],
+        ),
         (jrnn.edit_distance, ("b, m", "b, n"), [LABELS, LABELS[:, :1]]),
         (functools.partial(run, checkpoint_every=2, implementation="scan"), ("b, ...",), [XS]),
     ],
