@@ -167,12 +167,22 @@ class GatedCell(Cell):
         draws it for `recurrent_dropout`, so a subclass that overrides `step` should pass it on.
         """
         params, state, x, dtype = step_arguments(self, GatedCell, params, state, x, dtype)
-        from_input = add_bias(params, matmul(x, params["input_kernel"], dtype))
-        from_hidden = matmul(entering(state, dropout_mask), params["recurrent_kernel"], dtype)
-        new_state = apply_gates(self, params, state, from_input, from_hidden)
+        new_state = self._step_equations(params, state, x, entering(state, dropout_mask), dtype)
         if not overrides_step(self, GatedCell):
             new_state = checked_result(f"{type(self).__name__}.gates()", new_state, state)
         return new_state, hidden_of(new_state).astype(dtype)
+
+    def _step_equations(
+        self, params: Weights, state: State, x: jax.Array, h: jax.Array, dtype: DTypeLike
+    ) -> State:
+        """The new state, from checked arguments. `h` is the state's, after any recurrent dropout.
+
+        Built-in cells override this and never `step`, so that a user's subclass of one gets its
+        options from `GatedCell.step`, and a mixin's `step` is found wherever the mixin is listed.
+        """
+        from_input = add_bias(params, matmul(x, params["input_kernel"], dtype))
+        from_hidden = matmul(h, params["recurrent_kernel"], dtype)
+        return apply_gates(self, params, state, from_input, from_hidden)
 
     def _init_mixing_params(self, key: jax.Array) -> Weights:
         """The parameters of options that mix units."""

@@ -4,20 +4,10 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
 from jrnn import _checks
-from jrnn.cells._cell import step_arguments
-from jrnn.cells._gated import (
-    Activation,
-    GatedCell,
-    Gates,
-    Weights,
-    add_bias,
-    apply_gates,
-    entering,
-    hidden_of,
-)
+from jrnn.cells._gated import Activation, GatedCell, Gates, Weights, add_bias, apply_gates
 from jrnn.cells._layer_norm import init_scales, normalize
 from jrnn.cells._precision import matmul
 
@@ -67,20 +57,12 @@ class GRUCell(GatedCell):
         self._check_field("state_activation", _checks.function, example="jax.nn.relu")
         self._check_field("gate_activation", _checks.function, example="jax.nn.hard_sigmoid")
 
-    def step(
-        self,
-        params: Weights,
-        state: jax.Array,
-        x: ArrayLike,
-        *,
-        dtype: DTypeLike | None = None,
-        dropout_mask: jax.Array | None = None,
-    ) -> tuple[jax.Array, jax.Array]:
-        """The matmuls ahead of `gates`. See `GatedCell.step`."""
-        params, state, x, dtype = step_arguments(self, GRUCell, params, state, x, dtype)
+    def _step_equations(
+        self, params: Weights, state: jax.Array, x: jax.Array, h: jax.Array, dtype: DTypeLike
+    ) -> jax.Array:
+        """The matmuls ahead of `gates`."""
         from_input = matmul(x, params["input_kernel"], dtype)
         from_input = add_bias(params, self._normalized(params, "input_scale", from_input))
-        h = entering(state, dropout_mask)
         if self.reset_after:
             from_hidden = matmul(h, params["recurrent_kernel"], dtype)
             from_hidden = self._normalized(params, "recurrent_scale", from_hidden)
@@ -97,8 +79,7 @@ class GRUCell(GatedCell):
             r = self.gate_activation(from_input[..., :size] + for_r_and_z[..., :size])
             for_n = recall(r * h, slice(2 * size, None))
             from_hidden = jnp.concatenate([for_r_and_z, for_n], axis=-1)
-        state = apply_gates(self, params, state, from_input, from_hidden)
-        return state, hidden_of(state).astype(dtype)
+        return apply_gates(self, params, state, from_input, from_hidden)
 
     def gates(
         self, unit_params: Weights, state: jax.Array, from_input: Gates, from_hidden: Gates

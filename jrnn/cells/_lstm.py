@@ -4,11 +4,10 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
 from jrnn import _checks
 from jrnn._checks import Shape
-from jrnn.cells._cell import step_arguments
 from jrnn.cells._gated import (
     Activation,
     GatedCell,
@@ -16,8 +15,6 @@ from jrnn.cells._gated import (
     Weights,
     add_bias,
     apply_gates,
-    entering,
-    hidden_of,
     zero_state,
 )
 from jrnn.cells._layer_norm import init_scales, normalize
@@ -101,29 +98,22 @@ class LSTMCell(GatedCell):
         if self.projection_size is not None:
             self._check_field("projection_size", _checks.size)
 
-    def step(
-        self,
-        params: Weights,
-        state: LSTMState,
-        x: ArrayLike,
-        *,
-        dtype: DTypeLike | None = None,
-        dropout_mask: jax.Array | None = None,
-    ) -> tuple[LSTMState, jax.Array]:
-        """The matmuls around `gates`. See `GatedCell.step`."""
-        params, state, x, dtype = step_arguments(self, LSTMCell, params, state, x, dtype)
+    def _step_equations(
+        self, params: Weights, state: LSTMState, x: jax.Array, h: jax.Array, dtype: DTypeLike
+    ) -> LSTMState:
+        """The matmuls around `gates`."""
         from_input = matmul(x, params["input_kernel"], dtype)
         if self.layer_norm:
             from_input = normalize(from_input, params["input_scale"])
         from_input = add_bias(params, from_input)
-        from_hidden = matmul(entering(state, dropout_mask), params["recurrent_kernel"], dtype)
+        from_hidden = matmul(h, params["recurrent_kernel"], dtype)
         if self.layer_norm:
             from_hidden = normalize(from_hidden, params["recurrent_scale"])
         state = apply_gates(self, params, state, from_input, from_hidden)
         if self.projection_size:
             h = matmul(state.h, params["projection_kernel"], dtype)
             state = dataclasses.replace(state, h=h)
-        return state, hidden_of(state).astype(dtype)
+        return state
 
     def gates(
         self, unit_params: Weights, state: LSTMState, from_input: Gates, from_hidden: Gates

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.typing import DTypeLike
 
-from jrnn.cells._cell import overrides_step
 from jrnn.cells._gated import MATMUL_PARAMS, GatedCell, Gates, Weights, hidden_of, unit_params_like
 from jrnn.cells._key import attributes
 from jrnn.cells._layer import State, checked_result
@@ -21,10 +20,11 @@ from jrnn.cells._step import take_step
 def has_gated_step(cell: GatedCell, dtype: DTypeLike, arguments: Sequence[Any]) -> bool:
     """Whether the cell's step on these arguments of `take_step` is `gates(state, x·W + b, h·R)`.
 
-    That is so if it traces to the same program as `GatedCell.step`. Both are traced on a copy of
-    the cell whose gates are one opaque operation, so that only what surrounds them is compared.
+    That is so if it traces to the same program as `GatedCell`'s own methods. Both are traced on a
+    copy of the cell whose gates are one opaque operation, so only what surrounds them is compared.
     """
-    if not overrides_step(cell, GatedCell):
+    plain = {"step": GatedCell.step, "_step_equations": GatedCell._step_equations}
+    if all(getattr(type(cell), name) is method for name, method in plain.items()):
         return True
     copy = object.__new__(type(cell))
     for name, value in attributes(cell):
@@ -38,7 +38,7 @@ def has_gated_step(cell: GatedCell, dtype: DTypeLike, arguments: Sequence[Any]) 
 
     try:
         own = program()
-        vars(copy)["step"] = functools.partial(GatedCell.step, copy)
+        vars(copy).update({name: method.__get__(copy) for name, method in plain.items()})
         return own == program()
     except Exception:  # the cell's parameters or state don't fit GatedCell.step
         return False
