@@ -7,16 +7,19 @@ one that is really taken, its *stand-in*: the row's first real step, with the st
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jrnn.cells import ElmanCell, GRUCell, LMUCell, LSTMCell, MinGRUCell, SLSTMCell
 from jrnn.cells._all_states import unwrapped
 from jrnn.cells._cell import Cell
 from jrnn.cells._layer import Params, State
 from jrnn.cells._mgu import MGUCell
+from jrnn.cells._step import take_step
 from jrnn.recurrence._rows import RowInputs, where_rows
 
 _NEVER = 2**31 - 1  # an index past every real one
@@ -25,17 +28,17 @@ _FINITE_ACTIVATIONS = (jnp.tanh, jax.nn.tanh, jax.nn.sigmoid, jax.nn.hard_sigmoi
 
 
 class _StandIn(NamedTuple):
-    """The arguments of one step for each row."""
+    """The arguments of one step for each row, in the order of `take_step`."""
 
+    state: State
     x: jax.Array
     extras: Any
-    state: State
     context: Any
     dropout_mask: jax.Array | None
 
 
 def fill_padding(
-    cell: Cell, params: Params, xs: jax.Array, inputs: RowInputs, *, reverse: bool
+    cell: Cell, dtype: DTypeLike, params: Params, xs: jax.Array, inputs: RowInputs, *, reverse: bool
 ) -> tuple[Params, jax.Array, RowInputs, State | None]:
     """The arguments with every padded step made safe, and the state that such a step starts from.
 
@@ -49,11 +52,46 @@ def fill_padding(
     stand_in, any_real = _find_stand_in(*jax.lax.stop_gradient((xs, inputs)), mask, reverse)
     at_each_step = jax.tree.map(lambda leaf: leaf[:, None], (stand_in.x, stand_in.extras))
     xs, extras = where_rows(mask, (xs, inputs.extras), at_each_step)
-    context = where_rows(mask.any(axis=1), inputs.context, stand_in.context)
+    context = inputs.context
+    if context is not None:
+        closed_over = _closed_over(cell, dtype, params, stand_in)
+        operands = jax.tree.leaves((params, xs, inputs, closed_over))
+        differentiated = _is_differentiated([a for a in operands if isinstance(a, jax.Array)])
+        context = _fill_context(context, stand_in.context, mask.any(axis=1), differentiated)
     inputs = dataclasses.replace(
         inputs, extras=extras, context=context, dropout_mask=stand_in.dropout_mask
     )
     return _without_gradient_unless(any_real, params), xs, inputs, stand_in.state
+
+
+def _fill_context(context: Any, lent: Any, has_own: jax.Array, differentiated: jax.Array) -> Any:
+    """The context, with the stand-in's in the rows that have no real step.
+
+    That takes a copy, which only derivatives and checks for NaN need. Without a derivative, an
+    array of more than a vector a row, such as attention's source, is left as it is: the select's
+    condition is then a constant, and XLA drops it.
+    """
+
+    def fill(own: jax.Array, lent: jax.Array) -> jax.Array:
+        if own.ndim <= 2 or jax.debug_nans.value:
+            return where_rows(has_own, own, lent)
+        return where_rows(has_own | (differentiated == 0), own, lent)
+
+    return jax.tree.map(fill, context, lent)
+
+
+def _closed_over(cell: Cell, dtype: DTypeLike, params: Params, arguments: _StandIn) -> list[Any]:
+    """The arrays that the step reads beside its arguments. They may have gradients too."""
+    return jax.make_jaxpr(functools.partial(take_step, cell, dtype))(params, *arguments).consts
+
+
+@jax.custom_jvp
+def _is_differentiated(operands: list[jax.Array]) -> jax.Array:
+    """The constant 1 if a derivative is being taken by any of the operands, and otherwise 0."""
+    return jnp.float32(0)
+
+
+_is_differentiated.defjvp(lambda primals, tangents: (jnp.float32(1), jnp.float32(0)))
 
 
 def _is_always_finite(cell: Cell) -> bool:
@@ -76,7 +114,7 @@ def _find_stand_in(
         was_reset = (inputs.resets & (order <= first)).any(axis=1)
         state = where_rows(was_reset, inputs.reset_state, state)
     x, extras = _pick((xs, inputs.extras), order == first)
-    own = _StandIn(x, extras, state, inputs.context, inputs.dropout_mask)
+    own = _StandIn(state, x, extras, inputs.context, inputs.dropout_mask)
 
     has_own = mask.any(axis=1)
     lent, found = _lend(own, has_own)

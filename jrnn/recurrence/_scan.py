@@ -52,7 +52,7 @@ def _run_direction(
 def _run_rows(
     cell: Cell, reverse: bool, dtype: DTypeLike, params: Params, rows: tuple[jax.Array, RowInputs]
 ) -> tuple[State, Output]:
-    params, xs, inputs, stand_in = fill_padding(cell, params, *rows, reverse=reverse)
+    params, xs, inputs, stand_in = fill_padding(cell, dtype, params, *rows, reverse=reverse)
     # The plans are made for steps that read x alone.
     plan = plan_for(cell, xs.shape) if inputs.extras is None and inputs.context is None else Plan()
     loop = _choose_loop(cell, dtype, plan, params, xs, inputs)
