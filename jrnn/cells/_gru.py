@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jrnn import _checks
+from jrnn.cells._activations import check_activations
 from jrnn.cells._gated import Activation, GatedCell, Gates, Weights, add_bias, apply_gates
 from jrnn.cells._layer_norm import init_scales, normalize
 from jrnn.cells._precision import matmul
@@ -54,8 +55,7 @@ class GRUCell(GatedCell):
         super().__post_init__()
         self._check_field("reset_after", _checks.flag)
         self._check_field("layer_norm", _checks.flag)
-        self._check_field("state_activation", _checks.function, example="jax.nn.relu")
-        self._check_field("gate_activation", _checks.function, example="jax.nn.hard_sigmoid")
+        check_activations(self, GRUCell)
 
     def _step_equations(
         self, params: Weights, state: jax.Array, x: jax.Array, h: jax.Array, dtype: DTypeLike

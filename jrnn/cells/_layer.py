@@ -73,7 +73,9 @@ class Layer(abc.ABC):
             if field.name in state or not field.init:
                 continue
             if field.default is not dataclasses.MISSING:
-                vars(self)[field.name] = field.default
+                # Unless that would hide a subclass's method of the same name.
+                if inspect.getattr_static(type(self), field.name) is field.default:
+                    vars(self)[field.name] = field.default
             elif field.default_factory is not dataclasses.MISSING:
                 vars(self)[field.name] = field.default_factory()
         for name, value in state.items():

@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 
 from jrnn import _checks
 from jrnn._checks import Shape
+from jrnn.cells._activations import check_activations
 from jrnn.cells._gated import (
     Activation,
     GatedCell,
@@ -91,8 +92,7 @@ class LSTMCell(GatedCell):
         self._check_field("forget_bias", _checks.number)
         self._check_field("peephole", _checks.flag)
         self._check_field("layer_norm", _checks.flag)
-        self._check_field("state_activation", _checks.function, example="jax.nn.relu")
-        self._check_field("gate_activation", _checks.function, example="jax.nn.hard_sigmoid")
+        check_activations(self, LSTMCell)
         if self.cell_clip is not None:
             self._check_field("cell_clip", _checks.number, positive=True)
         if self.projection_size is not None:

@@ -1,5 +1,6 @@
-"""A built-in cell keeps its options, however a user's subclass reaches its step."""
+"""Subclasses of the built-in cells, as they could be written for version 0.1.0."""
 
+import copy
 import dataclasses
 
 import pytest
@@ -67,3 +68,19 @@ def test_names_of_the_optional_keywords_stay_free_for_a_subclass(base):
 
     result, (state, ys) = run_beside_reference(Own(4), base(4))
     assert_close(result, (state, 2 * ys + 3))
+
+
+@pytest.mark.parametrize("base", [jrnn.LSTMCell, jrnn.GRUCell])
+@pytest.mark.parametrize("name", ["state_activation", "gate_activation"])
+def test_a_subclass_keeps_its_own_activation(base, name):
+    cell = type("WithMethod", (base,), {name: lambda self, x: self.hidden_size * x})(4)
+    assert getattr(cell, name)(1) == 4
+    assert getattr(copy.copy(cell), name)(1) == 4  # by way of __setstate__, as a pickle is opened
+    assert getattr(dataclasses.replace(cell, hidden_size=5), name)(1) == 5
+    assert getattr(dataclasses.replace(cell, **{name: abs}), name) is abs
+
+    with_field = dataclasses.make_dataclass("WithField", [(name, str)], bases=(base,), frozen=True)
+    assert getattr(with_field(4, "relu"), name) == "relu"
+
+    with_slots = dataclasses.make_dataclass("WithSlots", [], bases=(base,), frozen=True, slots=True)
+    assert getattr(with_slots(4), name) is getattr(base(4), name)
