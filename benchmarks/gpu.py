@@ -21,6 +21,7 @@ import ctc_jobs
 import ctc_problems
 import decoding
 import recurrence_jobs
+import transducer_jobs
 from harness import Job, measure_all
 
 TOLERANCES = {"float32": 3e-3, "bfloat16": 3e-2, "ctc": 1e-3}
@@ -72,6 +73,11 @@ def all_jobs():
         add("decoding", case, "decoding", decoding.job, *case)
     for order in decoding.ORDERS:
         add("beam", order, "beam", decoding.beam_job, order)
+    for shape in transducer_jobs.SHAPES:
+        add("jrnn transducer", shape, ("transducer", shape), transducer_jobs.jrnn_job, shape)
+        add("torchaudio transducer", shape, "torch", transducer_jobs.torch_job, shape)
+    joint = transducer_jobs.JOINT_SHAPE, transducer_jobs.JOINER_WIDTH
+    add("joint transducer float32", joint, joint, transducer_jobs.joint_job, *joint)
     for case in checkpointing.CASES:
         add("checkpointing", case, case[0], checkpointing.job, *case)
     add("speech", "float32", "speech", speech_job)
