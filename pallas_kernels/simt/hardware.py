@@ -146,9 +146,19 @@ class Hardware(Machine):
     ) -> Carry:
         if condition is True:
             return body()
-        if otherwise is None:
-            otherwise = jax.tree.map(lambda x: jnp.zeros((), x.dtype), jax.eval_shape(body))
-        return lax.cond(condition, body, lambda: otherwise)
+        traced: list[Carry] = []
+
+        def taken() -> Carry:
+            traced.append(body())
+            return traced[0]
+
+        def skipped() -> Carry:
+            if otherwise is not None:
+                return otherwise
+            like = traced[0] if traced else jax.eval_shape(body)  # tracing twice is slow
+            return jax.tree.map(lambda x: jnp.zeros((), jnp.result_type(x)), like)
+
+        return lax.cond(condition, taken, skipped)
 
     def load(self, source: Global | Shared, words: int = 1, where: Condition = True) -> list[Value]:
         zeros = "" if where is True else "".join(f"mov.b32 $out{i}, 0; " for i in range(words))
