@@ -20,9 +20,6 @@ from jrnn._logits._frames import real_steps, softmax_terms
 from jrnn._logits._rows import map_rows
 from jrnn.ctc import _fused_viterbi, _viterbi
 
-# Whether implementation=None takes the kernel. Code that has never run on a GPU isn't the default.
-KERNEL_BY_DEFAULT = False
-
 
 class CTCAlignment(NamedTuple):
     """The likeliest path for given labels.
@@ -93,18 +90,12 @@ def ctc_align(
     wildcard_id = check_wildcard(wildcard_id, frames.logits.shape[-1])
     frames, checked = check_labels(frames, labels, label_lengths, wildcard_id)
 
-    wants_kernel = KERNEL_BY_DEFAULT or bool(implementation or _dispatch.default_implementation())
     chosen = _dispatch.choose(
         "ctc_align",
         layer=None,
         shape=logits.shape,
         requested=implementation,
-        reason=lambda: (
-            _fused_viterbi.unsupported_reason(frames.logits, checked.ids)
-            if wants_kernel
-            else 'the kernel has not yet run on a GPU, so only implementation="pallas" takes it'
-        ),
-        expects_kernel=wants_kernel,
+        reason=lambda: _fused_viterbi.unsupported_reason(frames.logits, checked.ids),
     )
     rows, fused = (frames.logits, frames.lengths, *checked), chosen == "pallas" and logits.size > 0
     return _align(rows, frames.valid, frames.blank_id, wildcard_id, fused)

@@ -26,8 +26,6 @@ from jrnn._logits._rows import map_rows
 from jrnn.transducer import _edges, _fused, _joiner, _lattice, _tiles
 from pallas_kernels.transducer import Edges, Nodes, Sizes
 
-KERNEL_BY_DEFAULT = False  # whether implementation=None takes the kernels
-
 
 def rnnt_loss(
     logits: ArrayLike,
@@ -186,15 +184,12 @@ def _check_rows(
 def _takes_kernels(
     operation: str, shape: _checks.Shape, dtype: DTypeLike, requested: str | None
 ) -> bool:
-    allowed = KERNEL_BY_DEFAULT or bool(requested or _dispatch.default_implementation())
-    on_request = 'the kernel is taken only with implementation="pallas"'
     chosen = _dispatch.choose(
         operation,
         layer=None,
         shape=shape,
         requested=requested,
-        reason=lambda: _fused.unsupported_reason(shape, dtype) if allowed else on_request,
-        expects_kernel=allowed,
+        reason=lambda: _fused.unsupported_reason(shape, dtype),
     )
     return chosen == "pallas" and math.prod(shape) > 0
 

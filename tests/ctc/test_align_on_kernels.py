@@ -9,7 +9,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jrnn
-from jrnn.ctc import _align
 from tests.ctc.batches import Batch, random_batch
 from tests.support import assert_close
 from tests.transforms.problems import Problem, assert_only_sums_weights, problem
@@ -90,13 +89,7 @@ def decision(dtype="float32", **options):
     return found
 
 
-def test_the_kernel_runs_only_on_request_until_it_is_the_default(monkeypatch):
-    monkeypatch.setattr(_align, "KERNEL_BY_DEFAULT", False)
-    assert decision().implementation == "scan"
-    assert "not yet run on a GPU" in decision().reason
-    jax.eval_shape(lambda: jrnn.ctc_align(np.eye(3), [1]))  # a warning would be an error
-    assert decision(implementation="pallas").implementation == "pallas"
-    monkeypatch.setattr(_align, "KERNEL_BY_DEFAULT", True)
+def test_the_kernel_is_the_default():
     assert decision().implementation == "pallas"
 
 

@@ -10,7 +10,6 @@ from jax.experimental import checkify
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jrnn
-from jrnn.transducer import _loss
 from pallas_kernels import TARGETS
 from tests.ctc.batches import Batch
 from tests.support import assert_close
@@ -243,12 +242,10 @@ def test_explain(gpu):
     assert str(decision) == "rnnt_loss on (4, 4, 4, 3): pallas (the fused kernel applies)"
 
 
-@pytest.mark.parametrize(("allowed", "expected"), [(False, "scan"), (True, "pallas")])
-def test_the_default_is_taken_without_a_warning(kernels, monkeypatch, allowed, expected):
-    monkeypatch.setattr(_loss, "KERNEL_BY_DEFAULT", allowed)
+def test_the_kernel_is_the_default(kernels):
     call = functools.partial(random_batch().call, jrnn.rnnt_loss)
-    assert [decision.implementation for decision in jrnn.explain(call)] == [expected]
-    assert ("jrnn_kernel" in str(jax.make_jaxpr(call)())) == allowed
+    assert [decision.implementation for decision in jrnn.explain(call)] == ["pallas"]
+    assert "jrnn_kernel" in str(jax.make_jaxpr(call)())
 
 
 @pytest.mark.gpu
