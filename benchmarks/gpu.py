@@ -3,7 +3,8 @@
 python benchmarks/gpu.py
 
 It needs PyTorch with CUDA, torchaudio and the `examples` extra, and rewrites the tables and the
-chart of docs/benchmarks.md. It fails if any result is wrong.
+chart of docs/benchmarks.md. It fails if any result is wrong. With `--only`, it rewrites and prints
+just the tables that those jobs fill, each with a line that names the card.
 """
 
 import argparse
@@ -21,10 +22,13 @@ import ctc_jobs
 import ctc_problems
 import decoding
 import recurrence_jobs
+import step_cases
+import step_jobs
 import transducer_jobs
 from harness import Job, measure_all
 
-TOLERANCES = {"float32": 3e-3, "bfloat16": 3e-2, "ctc": 1e-3}
+# A job has the first of these that its name mentions.
+TOLERANCES = {"highest": 1e-4, "float32": 3e-3, "bfloat16": 3e-2, "ctc": 1e-3}
 
 
 def describe_machine():
@@ -52,7 +56,7 @@ def all_jobs():
         main = layer in cases.MAIN
         add("jrnn", layer, layer[:3], recurrence_jobs.jrnn_job, *layer, main)
         for rival in [] if layer.variant else cases.cudnn_rivals(layer):
-            add("cudnn", rival, "torch", recurrence_jobs.cudnn_job, *rival[:3], main)
+            add("cudnn", rival, "torch", recurrence_jobs.cudnn_job, *rival, main)
     for gpu, layer in itertools.product(cases.OTHER_GPUS, cases.MAIN):
         add(gpu, layer, layer[:3], recurrence_jobs.assumed_job, gpu, *layer)
     for layer in cases.ON_SCAN:
@@ -83,7 +87,29 @@ def all_jobs():
     add("speech", "float32", "speech", speech_job)
     for layer in cases.FIRST_CALLS:
         add("first", layer, layer, recurrence_jobs.first_call_job, *layer[:3])
+    return jobs_of_steps() | jobs
+
+
+def jobs_of_steps():
+    """Those of step_cases.py. Their names begin with a word for their suite."""
+    jobs = {"seeds copy": Job(step_jobs.copy_job, "copy")}
+    for word, suite, implementations in step_cases.SUITES:
+        for case, implementation in itertools.product(suite, implementations):
+            rivals = {
+                f"cudnn {rival}": Job(partial(recurrence_jobs.cudnn_job, *rival, False), "torch")
+                for rival in step_cases.rivals(case)
+            }
+            prepare = partial(step_jobs.job, case, implementation)
+            group = case._replace(dtype="")  # both types have one reference
+            jobs |= rivals | {f"{word} {implementation} {case}": Job(prepare, group, (*rivals,))}
     return jobs
+
+
+def select(jobs, pattern):
+    """The jobs whose names match, their rivals, and the one that names the machine."""
+    matching = [name for name in jobs if re.search(pattern, name)]
+    rivals = [rival for name in matching for rival in jobs[name].rivals]
+    return {name: jobs[name] for name in ["machine", *matching, *rivals]}
 
 
 def is_wrong(name, result):
@@ -97,19 +123,22 @@ def main():
     parser.add_argument(
         "--reuse", action="store_true", help="report saved results; measure nothing"
     )
-    parser.add_argument("--only", default="", help="measure the jobs whose names match this regex")
+    parser.add_argument("--only", default="", help="take the jobs whose names match this regex")
     options = parser.parse_args()
 
+    jobs = select(all_jobs(), options.only)
     if not options.reuse:
-        jobs = {name: job for name, job in all_jobs().items() if re.search(options.only, name)}
-        options.results.write_text(json.dumps(measure_all(jobs), indent=1))
-    results = json.loads(options.results.read_text())
+        results = {}
+        for name, result in measure_all(jobs):
+            results[name] = result
+            options.results.write_text(json.dumps(results, indent=1))  # in case the run is cut off
+    saved = json.loads(options.results.read_text())
+    results = {name: result for name, result in saved.items() if name in jobs}
     if wrong := [f"{name}: {each}" for name, each in results.items() if is_wrong(name, each)]:
         sys.exit("\n".join(["These cases failed or were wrong:", *wrong]))
-    if not options.only:
-        import report
+    import report  # here, so that the workers don't load matplotlib
 
-        print(report.write(results, Path(__file__).parents[1] / "docs"))
+    print(report.write(results, Path(__file__).parents[1] / "docs"))
 
 
 if __name__ == "__main__":

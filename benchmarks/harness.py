@@ -8,7 +8,7 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from concurrent import futures
 from typing import Any, NamedTuple
 
@@ -33,10 +33,12 @@ class Job(NamedTuple):
     Attributes:
         prepare: Compiles and checks what it needs, and returns the function that measures it.
         group: Jobs of one group share a process, and so its caches. PyTorch's has its own.
+        rivals: The names of the jobs that it is compared with, which are run whenever it is.
     """
 
     prepare: Callable[[], Measure]
     group: Hashable
+    rivals: tuple[Hashable, ...] = ()
 
 
 def normal(shape: tuple[int, ...], seed: int) -> np.ndarray:
@@ -128,8 +130,8 @@ def error_meter(actual: Any, expected: Any) -> Callable[[Any, Any], float]:
     return lambda *trees: float(np.max(jax.device_get(jax.tree.leaves(compiled(*trees)))))
 
 
-def measure_all(jobs: Mapping[Hashable, Job]) -> dict[Hashable, dict[str, Any]]:
-    """Runs the jobs in worker processes. A failure is a result too."""
+def measure_all(jobs: Mapping[Hashable, Job]) -> Iterator[tuple[Hashable, dict[str, Any]]]:
+    """Runs the jobs in worker processes, and yields each one's result. A failure is one too."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     context = multiprocessing.get_context("spawn")
     count = max(2, min(os.cpu_count() or 1, 16))
@@ -144,17 +146,16 @@ def measure_all(jobs: Mapping[Hashable, Job]) -> dict[Hashable, dict[str, Any]]:
     owners = {key: places[job.group] for key, job in jobs.items()}
     preparing = {key: owners[key].submit(_prepare, key, job) for key, job in jobs.items()}
     futures.wait(preparing.values())
-    results = {}
     for worker in workers:
         for key in (key for key in jobs if owners[key] is worker):
             try:
                 preparing[key].result()
-                results[key] = worker.submit(_measure, key).result()
+                result = worker.submit(_measure, key).result()
             except Exception as error:
-                results[key] = {"failure": f"{type(error).__name__}: {error}"[:500]}
-            print(key, results[key], file=sys.stderr, flush=True)
+                result = {"failure": f"{type(error).__name__}: {error}"[:500]}
+            print(key, result, file=sys.stderr, flush=True)
+            yield key, result
         worker.submit(os._exit, 0).exception()  # which frees its GPU memory for the others
-    return {key: results[key] for key in jobs}
 
 
 def _prepare(key: Hashable, job: Job) -> None:

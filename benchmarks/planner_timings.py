@@ -19,17 +19,16 @@ import numpy as np
 from harness import Job, Measure, measure_all, milliseconds
 
 import jrnn
-from pallas_kernels.recurrence import Gates, Operands
-from pallas_kernels.recurrence.arrays import Controls, Saved
-from pallas_kernels.recurrence.backward import run_backward
+from pallas_kernels.recurrence import Arguments, trace_step
 from pallas_kernels.recurrence.config import Config
-from pallas_kernels.recurrence.forward import run_forward
+from pallas_kernels.recurrence.passes import Passes
+from pallas_kernels.recurrence.planner import fastest, use_planner
 from pallas_kernels.recurrence.problem import Problem
 from pallas_kernels.recurrence.schedules import SCHEDULES, Schedule
 from pallas_kernels.target import TARGETS, pin_target
 
 TIMINGS = Path(__file__).with_suffix(".csv")
-STEPS = 192
+STEPS, INPUTS = 192, 16
 # B and H of an LSTM, for each GPU whose instructions and limits are assumed.
 SIZES = {
     "H100": [
@@ -62,9 +61,29 @@ COLUMNS = ["gpu", "batch", "hidden", "dtype", "backward", "schedule", *CONFIG_FI
 
 
 def lstm_problem(gpu: str, batch: int, hidden: int, dtype: str, backward: bool) -> Problem:
-    words = jnp.dtype(dtype).itemsize // 2
-    input_words = 5 * words + 2 if backward else 4 * words
-    return Problem(batch, 1, hidden, 4, jnp.dtype(dtype), backward, input_words, TARGETS[gpu])
+    passes = _lstm_passes(hidden, dtype)
+    program = passes.backward if backward else passes.forward
+    return Problem.of(program, sets=1, batch=batch, sides=1, target=TARGETS[gpu])
+
+
+def _lstm(hidden: int, dtype: Any) -> tuple[jrnn.LSTMCell, Any]:
+    """The cell, and the types of its parameters."""
+    cell = jrnn.LSTMCell(hidden)
+    return cell, jax.eval_shape(lambda: cell.init(jax.random.key(0), INPUTS, dtype=dtype))
+
+
+@functools.cache
+def _lstm_passes(hidden: int, dtype: str) -> Passes:
+    cell, params = _lstm(hidden, dtype)
+
+    def step(arguments: Arguments) -> tuple[list[jax.Array], list[jax.Array]]:
+        params, (h, c) = tree.unflatten(arguments.weights), arguments.state
+        state, y = cell.step(params, jrnn.LSTMState(h=h, c=c), *arguments.steps)
+        return [state.h, state.c], [y]
+
+    weights, tree = jax.tree.flatten(params)
+    x, h = jax.ShapeDtypeStruct((1, INPUTS), dtype), jax.ShapeDtypeStruct((1, hidden), jnp.float32)
+    return Passes(trace_step(step, Arguments(weights, [], [x], [h, h])), masked=False, resets=False)
 
 
 def worth_timing(problem: Problem) -> Iterator[Schedule]:
@@ -92,51 +111,47 @@ def read_timings(path: Path = TIMINGS) -> list[tuple[Schedule, float]]:
         return list(map(parse, csv.DictReader(file)))
 
 
-def compile_kernel(schedule: Schedule) -> Any:
+def compile_pass(schedule: Schedule) -> tuple[Any, Any]:
+    """One half of training with `jrnn.run`, on this schedule, and the types of its arguments."""
     problem = schedule.config.problem
-    batch, width, dtype = problem.batch, problem.width, problem.dtype
-    cell = jrnn.LSTMCell(problem.hidden)
+    [product] = problem.products
+    cell, params = _lstm(problem.width, product.dtype)
+    xs = jax.ShapeDtypeStruct((problem.batch, STEPS, INPUTS), product.dtype)
 
-    def equations(operands: Operands) -> list[jax.Array]:
-        h, c = operands.state
-        state = cell.gates({}, jrnn.LSTMState(h=h, c=c), operands.from_input, operands.from_hidden)
-        return [state.h, state.c]
+    def planner(asked: Problem) -> Schedule:
+        if asked.backward != problem.backward:
+            return fastest(asked)
+        if asked != problem:
+            raise ValueError(f"jrnn.run has {asked}, but the schedule is for {problem}.")
+        return schedule
 
-    gates = Gates(equations, hidden=problem.hidden, count=4, states=2, unit_params=0)
+    def forward(params: Any, xs: jax.Array) -> Any:
+        run = functools.partial(jrnn.run, cell, implementation="pallas")
+        return jax.vjp(lambda params, xs: run(params, xs)[1], params, xs)
 
-    def forward(projected: Any, weights: Any, state: Any) -> Any:
-        arguments = projected, weights, None, [], state, Controls()
-        return run_forward(gates, schedule, (False,), *arguments, save=True)
+    def backward(d_ys: jax.Array, pull_back: Any) -> Any:
+        return pull_back(d_ys)
 
-    def backward(saved: Any, weights: Any, d_final: Any, d_ys: Any) -> Any:
-        arguments = saved, weights, [], Controls(), d_final, d_ys
-        return run_backward(gates, schedule, (False,), *arguments)
-
-    def steps(slices: int, dtype: Any = dtype) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((batch, STEPS, slices * width), dtype)
-
-    weights = jax.ShapeDtypeStruct((1, problem.hidden, 4, problem.hidden), dtype)
-    state = [jax.ShapeDtypeStruct((batch, width), jnp.float32)] * 2
-    saved = Saved(steps(4), None, steps(1), [steps(1, jnp.float32)])
-    types = (saved, weights, state, steps(1)) if problem.backward else (steps(4), weights, state)
-    with pin_target(problem.target):
+    with pin_target(problem.target), use_planner(planner):
+        types = jax.eval_shape(forward, params, xs) if problem.backward else (params, xs)
         return jax.jit(backward if problem.backward else forward).lower(*types).compile(), types
 
 
 def job(schedule: Schedule) -> Measure:
-    """A persistent kernel is timed by itself; the step schedule with all its launches."""
+    """A persistent kernel is timed by itself; the step schedule as the call less all outside it."""
     from jax.experimental.mosaic.gpu.profiler import Cupti
 
-    call, types = compile_kernel(schedule)
+    call, types = compile_pass(schedule)
     fill = jax.jit(lambda: jax.tree.map(_filled, types)).lower().compile()
 
     def measure() -> dict[str, Any]:
         arguments = fill()
-        if schedule.name == "step":
-            taken = milliseconds(lambda: call(*arguments))
-        else:
-            _, kernels = Cupti(finalize=False).measure(call, aggregate=False)(*arguments)
-            taken = sum(each for name, each in kernels if name.startswith("recurrence"))
+        _, kernels = Cupti(finalize=False).measure(call, aggregate=False)(*arguments)
+        names, times = zip(*kernels, strict=True)
+        own = [index for index, name in enumerate(names) if name.startswith(schedule.grid.name)]
+        taken = sum(times[own[0] : own[-1] + 1])
+        if schedule.name == "step":  # whose gaps between launches count too
+            taken += milliseconds(lambda: call(*arguments)) - sum(times)
         return {"nanoseconds": round(taken * 1e6 / STEPS)}
 
     return measure
@@ -152,10 +167,12 @@ def time_all(schedules: list[tuple[str, Schedule]], path: Path) -> None:
     jobs = {}
     for gpu, schedule in schedules:
         config, problem = schedule.config, schedule.config.problem
-        row = gpu, problem.batch, problem.hidden, problem.dtype, problem.backward, schedule.name
+        dtype = problem.products[0].dtype
+        row = gpu, problem.batch, problem.width, dtype, problem.backward, schedule.name
         row += tuple(getattr(config, name) for name in CONFIG_FIELDS)
         jobs[row] = Job(functools.partial(job, schedule), row)
-    rows = [(*row, result["nanoseconds"]) for row, result in measure_all(jobs).items()]
+    results = dict(measure_all(jobs))
+    rows = [(*row, results[row]["nanoseconds"]) for row in jobs]
     with path.open("w", newline="") as file:
         csv.writer(file, lineterminator="\n").writerows([COLUMNS, *rows])
 

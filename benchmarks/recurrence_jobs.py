@@ -29,7 +29,7 @@ from stopwatch import best_milliseconds
 import jrnn
 
 
-def _draw_params(template: Any, hidden: int, dtype: str) -> Any:
+def draw_params(template: Any, hidden: int, dtype: str) -> Any:
     """Weights as PyTorch draws them."""
     random, bound = np.random.default_rng(0), hidden**-0.5
     return jax.tree.map(lambda x: random.uniform(-bound, bound, x.shape).astype(dtype), template)
@@ -80,7 +80,7 @@ def _problem(shape: Shape, cell: str, dtype: str, variant: str) -> tuple[Any, tu
     def forward(params: Any, xs: Any, options: Any, implementation: str = "pallas") -> Any:
         return jrnn.run(layer, params, xs, implementation=implementation, **options)[1]
 
-    return forward, (_draw_params(template, hidden, dtype), xs, d_ys, _options(shape, variant))
+    return forward, (draw_params(template, hidden, dtype), xs, d_ys, _options(shape, variant))
 
 
 @functools.cache
@@ -190,25 +190,29 @@ def flax_job(shape: Shape) -> Measure:
     batch, steps, inputs, hidden = shape
     module = nn.RNN(nn.OptimizedLSTMCell(hidden))
     xs, d_ys = normal((batch, steps, inputs), 2), normal((batch, steps, hidden), 3)
-    params = _draw_params(jax.eval_shape(module.init, jax.random.key(0), xs), hidden, "float32")
+    params = draw_params(jax.eval_shape(module.init, jax.random.key(0), xs), hidden, "float32")
     arguments = jax.device_put((params, xs, d_ys, {}))
     train = jax.jit(_training(lambda params, xs, _: module.apply(params, xs)))
     train = train.lower(*arguments).compile()
     return lambda: {"train_ms": milliseconds(lambda: train(*arguments))}
 
 
-def cudnn_job(shape: Shape, cell: str, dtype: str, inference: bool) -> Measure:
-    """cuDNN through PyTorch, time-major as it prefers, replayed as a CUDA graph."""
+def cudnn_job(shape: Shape, cell: str, dtype: str, variant: str, inference: bool) -> Measure:
+    """cuDNN through PyTorch, time-major as it prefers, replayed as a CUDA graph.
+
+    Its one variant is "projected", to half the units.
+    """
     import torch
 
     batch, steps, inputs, hidden = shape
+    projection = {"proj_size": hidden // 2} if variant == "projected" else {}
     stream = _torch_stream()
 
     def build() -> tuple[Callable[[], Any], Callable[[], Any]]:
         options = {"device": "cuda", "dtype": getattr(torch, dtype)}
-        module = getattr(torch.nn, cell)(inputs, hidden, **options)
+        module = getattr(torch.nn, cell)(inputs, hidden, **projection, **options)
         xs = torch.randn(steps, batch, inputs, requires_grad=True, **options)
-        d_ys = torch.randn(steps, batch, hidden, **options)
+        d_ys = torch.randn(steps, batch, module.proj_size or hidden, **options)
         return (
             lambda: torch.autograd.grad(module(xs)[0], [xs, *module.parameters()], d_ys),
             torch.no_grad()(lambda: module(xs)),

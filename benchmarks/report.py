@@ -1,32 +1,62 @@
 """Turns the results of gpu.py into the tables and the chart of docs/benchmarks.md."""
 
+import contextlib
 import re
 from statistics import geometric_mean
 
+import alignment_jobs
 import cases
 import checkpointing
 import ctc_problems
 import decoding
 import matplotlib.pyplot as plt
+import step_cases
+import transducer_jobs
 from matplotlib import ticker
 
 SHAPE_NAMES = {shape: name for name, shape in cases.SHAPES.items()}
 
 
+class NotMeasuredError(Exception):
+    """A table needs a job that wasn't run."""
+
+
+class Results(dict):
+    """Each job's result, by its name."""
+
+    def __missing__(self, name):
+        raise NotMeasuredError(name)
+
+
 def write(results, docs):
-    """Fills each `<!-- name -->` ... `<!-- end -->` block of the page, and returns the summary."""
-    tables = {make.__name__: make(results) for make in TABLES}
+    """Fills each `<!-- name -->` ... `<!-- end -->` block of the page that the results cover.
+
+    Other blocks stay as they are. It returns the summary, or from a partial run all its tables.
+    """
+    results, tables = Results(results), {}
+    for make in TABLES:
+        with contextlib.suppress(NotMeasuredError):
+            tables[make.__name__] = make(results)
+    is_partial = len(tables) < len(TABLES)
+    for name in tables:
+        if is_partial or name == "summary":  # the rest of the page may be from another card
+            tables[name] += f"\n\nMeasured on one {results['machine']['text']}."
+
+    def block(name):
+        return f"<!-- {name} -->\n\n{tables[name]}\n\n<!-- end -->"
+
     page = docs / "benchmarks.md"
     page.write_text(
         re.sub(
-            r"(<!-- (\w+) -->\n).*?(<!-- end -->)",
-            lambda block: f"{block[1]}\n{tables[block[2]]}\n\n{block[3]}",
+            r"<!-- (\w+) -->\n.*?<!-- end -->",
+            lambda old: block(old[1]) if old[1] in tables else old[0],
             page.read_text(),
             flags=re.DOTALL,
         )
     )
-    draw_chart(results, docs / "benchmarks.svg")
-    return tables["summary"]
+    if "summary" in tables:
+        draw_chart(results, docs / "benchmarks.svg")
+    return "\n\n".join(map(block, tables)) if is_partial else tables["summary"]
 
 
 # Unless it says otherwise, a recurrence is compared by the GPU time of training.
@@ -103,7 +133,7 @@ def summary(results):
     ]
     head = ["jrnn's speed", "geometric mean", "worst case", "cases lost"]
     chart = "![jrnn's speed against cuDNN's, by shape](benchmarks.svg)"
-    return f"{chart}\n\n{table(head, rows)}\n\nMeasured on one {results['machine']['text']}."
+    return f"{chart}\n\n{table(head, rows)}"
 
 
 def layers(results):
@@ -219,6 +249,28 @@ def ctc(results):
     return table(head, [row(*each) for each in ctc_problems.SHAPES.items()])
 
 
+def alignment(results):
+    def row(name, shape):
+        facts, timed = results[f"jrnn alignment {name}"], name in alignment_jobs.ON_TORCHAUDIO
+        theirs = results[f"torchaudio alignment {name}"]["ms"] if timed else None
+        rival = [f"{theirs:.0f}", times(theirs / facts["ms"])] if theirs else ["", ""]
+        return [sizes(shape), f"{facts['ms']:.2f}", *rival, f"{facts['peak_bytes'] / 1e9:.2f}"]
+
+    head = ["B, T, V, N", "jrnn, ms", "torchaudio, ms", "speed", "jrnn's memory, GB"]
+    return table(head, [row(*each) for each in alignment_jobs.SHAPES.items()])
+
+
+def transducer(results):
+    def row(shape):
+        facts = results[f"jrnn transducer {shape}"]
+        ms, theirs = facts[CALL_TIME], results[f"torchaudio transducer {shape}"][CALL_TIME]
+        figures = f"{ms:.2f}", f"{theirs:.2f}", times(theirs / ms), f"{facts['share_of_limit']:.0%}"
+        return [sizes(shape), *figures, f"{facts['error']:.0e}"]
+
+    head = ["B, T, N, V", "jrnn, ms", "torchaudio, ms", "speed", "of memory's limit", "error"]
+    return table(head, map(row, transducer_jobs.SHAPES))
+
+
 def decoders(results):
     rows = [
         [f"`{name}`", *(f"{results[f'decoding {name, n}']['ms']:.2f}" for n in decoding.STRETCHES)]
@@ -250,6 +302,99 @@ def speech(results):
     return table(["jrnn, ms a step", "Flax and optax, ms a step", "jrnn's speed"], [row])
 
 
+def step_result(results, suite, case, implementation="pallas"):
+    return results[f"{suite} {implementation} {case}"]
+
+
+def step_ms(*which):
+    """The GPU time of a `step_result`."""
+    return step_result(*which)["gpu_ms"]
+
+
+def other_steps(results):
+    return against_nearest(results, "variant", step_cases.VARIANTS)
+
+
+def other_steps_at_other_sizes(results):
+    return against_nearest(results, "variant-other", step_cases.OTHER_VARIANTS)
+
+
+def against_nearest(results, suite, variants):
+    rows, ratios = [], []
+    for case in variants:
+        facts, plain = step_result(results, suite, case), step_cases.without_norm(case)
+        taken, theirs = facts["gpu_ms"], cudnn(results, step_cases.nearest_in_cudnn(case))
+        ratios.append(theirs / taken)
+        cost = f"{taken / step_ms(results, suite, plain):.2f}" if plain else ""
+        figures = f"{taken:.2f}", f"{theirs:.2f}", times(ratios[-1]), cost, f"{facts['error']:.0e}"
+        rows.append([case.cell, sizes(case.shape), case.dtype, *figures])
+    head = ["cell", "B, T, D, H", "type", "jrnn, ms", "cuDNN's nearest, ms", "speed"]
+    head += ["time over the plain cell's", "error"]
+    return f"{table(head, rows)}\n\nThe geometric mean is {times(geometric_mean(ratios))}."
+
+
+def exact(results):
+    return against(results, "variant", [step_cases.EXACT], "scan")
+
+
+def min_gru(results):
+    return against(results, "mingru", step_cases.MIN_GRU, "associative_scan")
+
+
+def slstm(results):
+    return against(results, "slstm", step_cases.SLSTM, "scan")
+
+
+def against(results, suite, layers, rival):
+    def row(case):
+        facts, theirs = step_result(results, suite, case), step_ms(results, suite, case, rival)
+        figures = f"{facts['gpu_ms']:.2f}", f"{theirs:.2f}", times(theirs / facts["gpu_ms"])
+        return [case.cell, sizes(case.shape), case.dtype, *figures, f"{facts['error']:.0e}"]
+
+    head = ["cell", "B, T, D, H", "type", "kernel, ms", f"`lax.{rival}`, ms", "speed", "error"]
+    return table(head, map(row, layers))
+
+
+def seeds(results):
+    bandwidth = results["seeds copy"]["bytes_per_ms"]
+
+    def row(case):
+        facts, one = step_result(results, "seeds", case), step_ms(results, "seeds", case.as_one_set)
+        traffic = 2 * facts["weight_bytes"] / bandwidth
+        figures = [f"{each:.3f}" for each in (facts["gpu_ms"], one, traffic)]
+        ratio = (facts["gpu_ms"] - traffic) / one
+        return [case.seeds, sizes(case.shape), case.dtype, *figures, f"{ratio:.2f}"]
+
+    head = ["S", "B, T, D, H", "type", "S sets, ms", "one set at batch S·B, ms"]
+    head += ["weights' traffic, ms", "S sets less the traffic, over one set"]
+    return (
+        f"{table(head, map(row, step_cases.SEEDS))}\n\nThe traffic is the time to read the weights "
+        f"and write their gradients at the {bandwidth / 1e9:.2f} TB/s of a large copy."
+    )
+
+
+def acting(results):
+    def row(case):
+        on_scan = step_ms(results, "acting", case, "scan")
+        default = step_result(results, "acting", case, None)
+        figures = step_ms(results, "acting", case), on_scan, default["gpu_ms"]
+        outcome = default["chose"], times(on_scan / default["gpu_ms"])
+        return [sizes(case.shape), case.seeds, *(f"{each:.2f}" for each in figures), *outcome]
+
+    head = ["B, T, D, H", "seeds", '`"pallas"`, ms', '`"scan"`, ms', "`None`, ms", "`None` takes"]
+    return table([*head, "its speed against scan"], map(row, step_cases.ACTING))
+
+
+def acting_sweep(results):
+    def row(case):
+        taken = [step_ms(results, "acting-sweep", case, each) for each in ("pallas", "scan")]
+        figures = (f"{1e3 * each / case.calls:.1f}" for each in taken)
+        return [sizes(case.shape), case.seeds, *figures, times(taken[1] / taken[0])]
+
+    head = ["B, T, D, H", "seeds", '`"pallas"`, µs a call', '`"scan"`, µs a call']
+    return table([*head, "the kernel's speed"], map(row, step_cases.ACTING_SWEEP))
+
+
 TABLES = [
     summary,
     layers,
@@ -262,7 +407,9 @@ TABLES = [
     first_calls,
     checkpoints,
 ]
-TABLES += [ctc, decoders, speech]
+TABLES += [other_steps, other_steps_at_other_sizes, exact, min_gru, slstm]
+TABLES += [seeds, acting, acting_sweep]
+TABLES += [ctc, alignment, transducer, decoders, speech]
 
 
 def draw_chart(results, path):

@@ -46,7 +46,7 @@ class Decisions(list[Decision]):
     """A list of decisions that prints one a line."""
 
     def __str__(self) -> str:
-        return "\n".join(map(str, self)) or "no call to jrnn.run or jrnn.ctc_loss"
+        return "\n".join(map(str, self)) or "no call to jrnn.run, to a loss or to jrnn.ctc_align"
 
 
 class _Report:
@@ -68,6 +68,7 @@ def choose(
     requested: str | None,
     reason: Callable[[], str | None],
     expects_kernel: bool = True,
+    slower: Callable[[], str | None] = lambda: None,
 ) -> Implementation:
     """Picks the implementation of one call, and tells the user of a slow path.
 
@@ -76,11 +77,14 @@ def choose(
         layer: Its layer, or None.
         shape: The shape of its main argument.
         requested: The user's `implementation` argument.
-        reason: Says why the kernel can't take this call, or returns None if it can. If
-            `expects_kernel`, it is asked only where kernels run.
-        expects_kernel: False for a kind of layer that has no kernel: scan is then no surprise.
+        reason: Says why the kernel can't take this call, or returns None if it can. It is asked
+            only where kernels run.
+        expects_kernel: False for a kind of layer that may have no kernel: scan is then no surprise.
+        slower: Says why a kernel that can take the call would be slower than scan, if it would.
     """
-    decision = _decide(operation, layer, tuple(shape), requested, reason, expects_kernel)
+    decision = _decide(operation, layer, tuple(shape), requested, reason)
+    if decision.implementation == "pallas" and (why := slower()):
+        decision, expects_kernel = _on_scan(decision, why), False
     if (report := _report.value) is not None:
         if decision not in report.decisions:
             report.decisions.append(decision)
@@ -89,6 +93,33 @@ def choose(
     if passed_over and expects_kernel and (simulating() or _platform.on_gpu()):
         warn_of_fallback(_subject(operation, layer), decision.reason)
     return decision.implementation
+
+
+def revised_under_vmap(
+    xs: jax.Array, weights: Any, layer: Any, shape: tuple[int, ...], slower: Callable[[int], Any]
+) -> jax.Array:
+    """`xs`. Inside `explain`, it comes with a watch on how many sets `vmap` makes of `weights`.
+
+    `vmap` may reach a call long after `choose` has answered. If `slower` of that many sets gives a
+    reason, the call is lowered to scan, and the report must say so.
+    """
+    if (report := _report.value) is None:
+        return xs
+
+    def watch(sets: int, weights: Any) -> jax.Array:
+        if why := slower(sets):
+            for index, each in enumerate(report.decisions):
+                if (each.layer, each.shape, each.implementation) == (layer, shape, "pallas"):
+                    report.decisions[index] = _on_scan(each, why)
+        zero = jax.custom_batching.custom_vmap(lambda _: np.zeros((), xs.dtype))
+        zero.def_vmap(lambda size, _, weights: (watch(sets * size, weights), False))
+        return zero(weights)
+
+    return xs + watch(1, jax.lax.stop_gradient(weights))
+
+
+def _on_scan(decision: Decision, reason: str) -> Decision:
+    return dataclasses.replace(decision, implementation="scan", reason=reason)
 
 
 def default_implementation() -> str | None:
@@ -175,14 +206,13 @@ def _decide(
     shape: tuple[int, ...],
     requested: str | None,
     reason: Callable[[], str | None],
-    expects_kernel: bool,
 ) -> Decision:
     _checks.option("implementation", requested, (None, "scan", "pallas"))
     wanted = requested or default_implementation()
     request = f'implementation="{wanted}"' if requested else f"{_VARIABLE}={wanted}"
     if wanted == "scan":
         return Decision(operation, layer, shape, "scan", f"{request} was given")
-    obstacle = _obstacle(reason, expects_kernel)
+    obstacle = _obstacle(reason)
     if obstacle is None:
         return Decision(operation, layer, shape, "pallas", "the fused kernel applies")
     if wanted == "pallas":
@@ -193,14 +223,12 @@ def _decide(
     return Decision(operation, layer, shape, "scan", obstacle)
 
 
-def _obstacle(reason: Callable[[], str | None], expects_kernel: bool) -> str | None:
+def _obstacle(reason: Callable[[], str | None]) -> str | None:
     """Why the kernel can't take a call, on this machine or on the GPU that `explain` assumes."""
     if _report.value is not None and (assumed := target.assumed_target()):
         with target.pin_target(assumed):
             return reason()
-    if expects_kernel:
-        return _platform.unsupported_reason() or reason()
-    return reason() or _platform.unsupported_reason()
+    return _platform.unsupported_reason() or reason()
 
 
 def _subject(operation: str, layer: Any) -> str:

@@ -6,7 +6,8 @@ call, and they are dealt with last, on each device's own share of the data:
     shared operands   [*looped, ...]
     row operands      [*looped, *folded, B, ...]
 
-Folded axes are merged into B. Along looped ones the weights differ, so the kernel is run in a loop.
+Folded axes are merged into B. Along looped ones the weights differ, so the kernel is run in a loop,
+unless the op `maps_weights`.
 """
 
 import abc
@@ -38,14 +39,28 @@ def is_inexact(array: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Call(abc.ABC):
-    """A function from a flat list of operands to a flat list of results."""
+    """A function from a flat list of operands to a flat list of results.
+
+    `sets` counts the different weights along the looped axes. Per-example gradients have just one.
+    """
 
     op: FlatOp
     looped: int = 0
     folded: int = 0
+    sets: int = 1
 
     def __repr__(self) -> str:
         return type(self.op.op).__name__
+
+    @property
+    def arrangement(self) -> dict[str, Any]:
+        """The fields that a call's derivatives have too."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(Call)}
+
+    @property
+    def is_faster_on_reference(self) -> bool:
+        slower = getattr(self.op.op, "slower_reason", None)
+        return bool(slower and slower(self.sets))
 
     @property
     @abc.abstractmethod
@@ -93,7 +108,12 @@ class Call(abc.ABC):
             return operand.reshape(front + operand.shape[self.leading_axes(shared) :])
 
         flat = list(map(merged, operands, self.shared_operands))
-        results = jax.lax.map(self._kernel, flat) if loops > 1 else self._kernel(flat)
+        if loops == 1:
+            results = self._kernel(flat)
+        elif getattr(self.op.op, "maps_weights", False):
+            results = jax.vmap(self._kernel)(flat)
+        else:
+            results = jax.lax.map(self._kernel, flat)
         return [result.reshape(shape) for result, shape in zip(results, shapes, strict=True)]
 
     @abc.abstractmethod
@@ -153,7 +173,7 @@ class Derivative(Call):
 
     def transposed(self) -> "Derivative":
         other = Backward if isinstance(self, Tangent) else Tangent
-        return other(op=self.op, looped=self.looped, folded=self.folded, perturbed=self.perturbed)
+        return other(**self.arrangement, perturbed=self.perturbed)
 
     @property
     def shared_operands(self) -> Mask:

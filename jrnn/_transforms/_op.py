@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 import pallas_kernels
+from jrnn._transforms._keys import with_keys
 from pallas_kernels.target import Target, current_target, pin_target
 
 
@@ -19,6 +20,9 @@ class KernelOp(Hashable, Protocol):
     `shared` is a pytree with no batch axis, such as weights. Every leaf of `rows`, of the output
     and of the residuals is `[B, ...]`, for any B >= 1. Rows may be regrouped between `forward` and
     `backward`, so a row's residuals must have the same shape and meaning whatever B is.
+
+    An op with `maps_weights = True` promises that `vmap` over all its arguments is one launch. One
+    with `slower_reason(sets)` is run as its reference when that gives a reason for so many weights.
     """
 
     def reference(self, shared: Any, rows: Any, /) -> Any:
@@ -119,7 +123,7 @@ class FlatOp:
 
     def _run(self, method: str, inputs: Sequence[Any], *rest: Any) -> Any:
         with self.settings():
-            return _traced_once(self.op, method, *self.tree.unflatten(inputs), *rest)
+            return _traced_once(self.op, method, *with_keys(self.tree.unflatten(inputs)), *rest)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)

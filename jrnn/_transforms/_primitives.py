@@ -31,6 +31,7 @@ from jrnn._transforms._calls import (
     is_inexact,
     replace_where,
 )
+from jrnn._transforms._keys import without_keys
 from jrnn._transforms._op import FlatOp, KernelOp
 from jrnn._transforms._partitioning import lower_per_device, request_for_devices
 from jrnn._transforms._placement import Placement
@@ -43,6 +44,7 @@ _PRIMITIVES: dict[type[Call], Primitive] = {
 @functools.partial(jax.jit, static_argnums=0)
 def apply_kernel(op: KernelOp, shared: Any, rows: Any) -> Any:
     """`op.reference(shared, rows)`, with its value and its gradient computed by `op`'s kernels."""
+    shared, rows = without_keys((shared, rows))
     flat = FlatOp.of(op, shared, rows)
     return flat.as_output(_bind(Forward(op=flat), jax.tree.leaves((shared, rows))))
 
@@ -83,8 +85,9 @@ def _lower(context: Any, *operands: Any, call: Call, cuda: bool, **_: Any) -> An
     # So does a symbolic axis that vmap hid from the choice of implementation.
     shapes = [operand.shape for operand in context.avals_in]
     if has_kernel and (reason := _dispatch.symbolic_reason(*shapes)):
-        _dispatch.warn_of_fallback("run or ctc_loss under vmap", reason)
+        _dispatch.warn_of_fallback("a call under vmap", reason)
         has_kernel = False
+    has_kernel = has_kernel and not call.is_faster_on_reference
     function = (
         call.on_kernel if has_kernel else functools.partial(call.on_reference, call.reference)
     )
@@ -108,7 +111,13 @@ def _batch(axis: Any, operands: Arrays, dims: Sequence[int | None], *, call: Cal
             operand, dim = jax.lax.broadcast(operand, (axis.size,)), 0
         return jnp.moveaxis(operand, dim, position)
 
-    mapped = dataclasses.replace(call, looped=call.looped + loop, folded=call.folded + (not loop))
+    new_sets = any(dim is not None for dim in compress(dims, call.op.shared_inputs))
+    mapped = dataclasses.replace(
+        call,
+        looped=call.looped + loop,
+        folded=call.folded + (not loop),
+        sets=call.sets * (axis.size if new_sets else 1),
+    )
     results = _bind(mapped, list(map(moved, operands, dims, call.shared_operands)))
     return results, [position] * len(results)
 
@@ -126,7 +135,7 @@ def _forward_jvp(inputs: Arrays, tangents: Sequence[Any], *, call: Forward, **_:
     count = len(call.op.outputs)
     outputs, residuals = results[:count], results[count:]
     perturbed = tuple(map(_is_perturbed, inputs, tangents))
-    tangent = Tangent(op=call.op, looped=call.looped, folded=call.folded, perturbed=perturbed)
+    tangent = Tangent(**call.arrangement, perturbed=perturbed)
     moved = _bind(tangent, [*inputs, *residuals, *compress(tangents, perturbed)])
     d_outputs = replace_where(call.differentiable_outputs, moved, _zero_tangents(outputs))
     if not call.save:

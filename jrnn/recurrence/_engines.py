@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jrnn._dispatch import choose
+from jrnn._dispatch import choose, default_implementation, revised_under_vmap
 from jrnn.cells._all_states import unwrapped
 from jrnn.cells._cell import Cell
 from jrnn.cells._gated import GatedCell
@@ -64,26 +64,28 @@ def run_cell(
     inputs = tuple(_own_inputs(cell, each, xs.shape[0], options.dtype) for each in directions)
     reverse = tuple(each.reverse for each in directions)
 
-    @functools.cache
-    def trace() -> TracedCell | str:
-        return trace_cell(key, options, reverse, params, xs, inputs)
+    wanted = options.implementation or default_implementation()
+    shape, traces = (*options.given_axes, xs.shape[-1]), []
 
-    def reason() -> str | None:
-        if not isinstance(cell, GatedCell):
-            return f"{type(cell).__name__} is not a GatedCell"
-        if directions[0].inputs.reset_state is not None:
-            return "the kernel resets only to initial_state, and a reset_state was given"
-        return _fused.unsupported_reason(trace, xs.shape, options.dtype)
+    def trace() -> TracedCell | str:
+        asked = dataclasses.replace(options, implementation=wanted)
+        traces.append(trace_cell(key, asked, reverse, params, xs, inputs))
+        return traces[0]
+
+    def slower(sets: int = 1) -> str | None:
+        return traces[0].slower_reason(sets) if traces and not isinstance(traces[0], str) else None
 
     implementation = choose(
         "run",
         layer=cell,
-        shape=(*options.given_axes, xs.shape[-1]),
+        shape=shape,
         requested=options.implementation,
-        reason=reason,
-        expects_kernel=isinstance(cell, GatedCell),
+        reason=lambda: _fused.unsupported_reason(trace, xs.shape, options.dtype),
+        expects_kernel=isinstance(unwrapped(cell), GatedCell),
+        slower=slower,
     )
-    traced = trace() if implementation == "pallas" else None
+    xs = revised_under_vmap(xs, params, cell, shape, slower)
+    traced = traces[0] if implementation == "pallas" else None
     chosen = dataclasses.replace(options, implementation=implementation)
     return _compute(key, traced, chosen, reverse, merge, params, xs, inputs)
 

@@ -1,7 +1,16 @@
-"""A recurrent layer on fused kernels, for any elementwise gate function."""
+"""A recurrent layer on fused kernels, for any step that `trace_step` takes."""
 
-from pallas_kernels.recurrence.expression import NotElementwiseError
-from pallas_kernels.recurrence.gates import Gates, Operands
-from pallas_kernels.recurrence.layer import Layer, Start, Weights, size_reason
+from pallas_kernels.recurrence.expression import NotFusableError
+from pallas_kernels.recurrence.layer import Direction, Layer, size_reason, target_reason
+from pallas_kernels.recurrence.tracing.step import Arguments, Step, trace_step
 
-__all__ = ["Gates", "Layer", "NotElementwiseError", "Operands", "Start", "Weights", "size_reason"]
+__all__ = [
+    "Arguments",
+    "Direction",
+    "Layer",
+    "NotFusableError",
+    "Step",
+    "size_reason",
+    "target_reason",
+    "trace_step",
+]

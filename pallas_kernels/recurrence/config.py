@@ -1,19 +1,23 @@
 """How a problem is tiled over blocks, warps and threads.
 
-A *block group* owns a few rows of the batch, in one direction, for all of time. Each of its blocks
-owns some *unit tiles* of 16 units, and keeps the recurrent weights of their gates on chip. Each
-thread that runs the gate function owns a pair of neighbouring units, in one row or a few.
+A *block group* owns a few rows of the batch, on one side of one set of weights, for all of time.
+Each of its blocks owns some *unit tiles* of 16 units in every slice, and keeps their weights on
+chip. Each thread that does elementwise work owns a pair of neighbouring units, in one row or a few.
 """
 
 import dataclasses
 from functools import cached_property
 
-import numpy as np
-
-from pallas_kernels.recurrence.problem import Problem, ceil_div
+from pallas_kernels.recurrence.expression import FLOAT, Product
+from pallas_kernels.recurrence.matmul_tiling import (
+    PAIRS,
+    MatmulTiling,
+    best_split,
+    block_tiles,
+    tile_matmul,
+)
+from pallas_kernels.recurrence.problem import Problem, StageShape, ceil_div
 from pallas_kernels.simt import WARP
-
-TILE = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,12 +28,12 @@ class Config:
         blocks: Blocks in a block group.
         rows: Rows of the batch that a block group owns.
         warps: Warps in a block.
-        idle_warps: The first so many take no part in the matmul, so that their loads and stores
-            overlap it.
-        split_k: How many warps share each sum of the matmul.
+        idle_warps: The first so many take no part in the matmuls, so that their loads and stores
+            overlap them.
+        split_k: How many warps share each sum of the largest matmul.
         weight_registers: The most registers that a thread gives to weights; the rest of its weights
             stay in shared memory.
-        stages: How many steps' inputs are in flight or in use.
+        prefetch: How many steps' inputs are in flight or in use.
         tile_pairs: The pairs of units in a unit tile that have a thread.
     """
 
@@ -40,16 +44,16 @@ class Config:
     idle_warps: int = 0
     split_k: int = 1
     weight_registers: int = 128
-    stages: int = 4
-    tile_pairs: int = TILE // 2
+    prefetch: int = 4
+    tile_pairs: int = PAIRS
 
     def __post_init__(self) -> None:
         if not (
             self.unit_tiles * self.tile_pairs <= self.threads
             and self.split_k <= self.warps - self.idle_warps
-            and self.inner_tiles % self.split_k == 0
-            and self.stages >= 2
-            and self.stages.bit_count() == 1
+            and all(matmul.divides_evenly for matmul in self.matmuls.values())
+            and self.prefetch >= 2
+            and self.prefetch.bit_count() == 1
         ):
             raise ValueError(f"The kernels can't follow {self}.")
 
@@ -58,15 +62,22 @@ class Config:
         return self.warps * WARP
 
     @property
-    def block_groups(self) -> int:
-        return ceil_div(self.problem.batch, self.rows) * self.problem.directions
+    def row_groups(self) -> int:
+        return ceil_div(self.problem.batch, self.rows)
 
-    # Who runs the gate function
+    @property
+    def block_groups(self) -> int:
+        return self.problem.sets * self.row_groups * self.problem.sides
+
+    # Who does the elementwise work
+
+    def tiles(self, width: int) -> int:
+        """The tiles that a block owns of a slice."""
+        return block_tiles(width, self.blocks)
 
     @cached_property
     def unit_tiles(self) -> int:
-        """Tiles of units that a block owns."""
-        return ceil_div(self.problem.hidden, TILE * self.blocks)
+        return self.tiles(self.problem.width)
 
     @cached_property
     def rows_per_thread(self) -> int:
@@ -84,76 +95,113 @@ class Config:
         return groups * self.row_stride + min(rest, self.row_stride)
 
     @property
-    def gate_threads(self) -> int:
+    def unit_threads(self) -> int:
         """Threads of a block that own units. They are the first."""
         return self.unit_tiles * self.row_stride * self.tile_pairs
 
-    # Who multiplies. Forward, a block takes all of h to its own gates; backward, it takes its own
-    # gates' cotangents to a part of the sum for all of h's.
-
-    @property
-    def inner_tiles(self) -> int:
-        return self.unit_tiles * (self.problem.gates if self.problem.backward else self.blocks)
-
-    @property
-    def outer_tiles(self) -> int:
-        return self.unit_tiles * (self.blocks if self.problem.backward else self.problem.gates)
+    # Who multiplies, and what is exchanged
 
     @cached_property
-    def outer_splits(self) -> int:
-        """Among how many sets of `split_k` warps the outer tiles are shared out."""
-        return min((self.warps - self.idle_warps) // self.split_k, self.outer_tiles)
+    def matmuls(self) -> dict[Product, MatmulTiling]:
+        products = self.problem.products
+        largest = max(products, key=lambda p: sum(p.inner) * sum(p.outer), default=None)
+        warps = self.warps - self.idle_warps
 
-    @property
-    def matmul_threads(self) -> int:
-        """Threads of a block that multiply. They are the last."""
-        return self.outer_splits * self.split_k * WARP
+        def tiling(product: Product) -> MatmulTiling:
+            split_k = (
+                self.split_k if product is largest else best_split(product, self.blocks, warps)
+            )
+            return tile_matmul(product, self.blocks, self.rows, warps, split_k)
 
-    @property
-    def warp_outer_tiles(self) -> int:
-        return ceil_div(self.outer_tiles, self.outer_splits)
-
-    @property
-    def warp_inner_steps(self) -> int:
-        """`mma` instructions along a warp's part of a sum."""
-        return self.inner_tiles // self.split_k * self.problem.pair_words
+        return {product: tiling(product) for product in products}
 
     @cached_property
     def fragments(self) -> int:
-        """Four-word fragments of the weights that a thread holds."""
-        return self.warp_outer_tiles * self.warp_inner_steps
+        return sum(matmul.fragments for matmul in self.matmuls.values())
+
+    def shared_fragments(self, tiling: MatmulTiling) -> int:
+        """A product's fragments in shared memory. Every product has the same share there."""
+        spilled = max(0, self.fragments - self.weight_registers // 4)
+        return ceil_div(tiling.fragments * spilled, self.fragments)
+
+    @cached_property
+    def stages(self) -> list["StageTiling"]:
+        return [StageTiling(self, shape) for shape in self.problem.stages]
+
+    @cached_property
+    def channels(self) -> list["Channel"]:
+        """What travels among the blocks of a group in one step."""
+        found = [each for stage in self.stages for each in (stage.gathered, stage.scattered)]
+        return [channel for channel in found if channel.words]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Channel:
+    """What each block of a group receives from the whole group, in one stage.
+
+    Attributes:
+        scatters: Whether each block gets other words, where otherwise all get the same.
+        spare_bit: Whether the words are float32 that are rounded anyway, and can spare their last
+            bit.
+        has_products, has_reductions: What the words are for.
+    """
+
+    words: int
+    scatters: bool
+    spare_bit: bool
+    has_products: bool
+    has_reductions: bool
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class StageTiling:
+    """A stage's inboxes in shared memory.
+
+    `gathered` has the operands of the products that gather, and then the reductions; their partial
+    sums stay in the block. The products that scatter keep their operands there, and fill
+    `scattered`.
+    """
+
+    config: Config = dataclasses.field(repr=False)
+    shape: StageShape
+
+    @cached_property
+    def gathering(self) -> list[MatmulTiling]:
+        return [each for each in self._matmuls if not each.scatters]
+
+    @cached_property
+    def scattering(self) -> list[MatmulTiling]:
+        return [each for each in self._matmuls if each.scatters]
 
     @property
-    def shared_fragments(self) -> int:
-        return max(0, self.fragments - self.weight_registers // 4)
+    def reduction_words(self) -> int:
+        """What one tile of one row gives to the reductions, in whole 16 bytes."""
+        return ceil_div(self.shape.reduction_words, 4) * 4
 
-    # What is exchanged
+    @cached_property
+    def gathered(self) -> Channel:
+        config = self.config
+        reduced = config.rows * config.blocks * config.unit_tiles * self.reduction_words
+        words = sum(each.operand_words for each in self.gathering) + reduced
+        spare_bit = not reduced and self._all_rounded(self.gathering)
+        return Channel(words, False, spare_bit, bool(self.gathering), bool(reduced))
 
-    @property
-    def all_gathers(self) -> bool:
-        """Whether operands travel between blocks."""
-        return self.blocks > 1 and not self.problem.backward
-
-    @property
-    def reduce_scatters(self) -> bool:
-        """Whether partial sums travel between blocks."""
-        return self.blocks > 1 and self.problem.backward
-
-    @property
-    def partial_dtype(self) -> np.dtype:
-        return self.problem.dtype if self.reduce_scatters else np.dtype("float32")
+    @cached_property
+    def scattered(self) -> Channel:
+        words = sum(each.partial_words for each in self.scattering)
+        return Channel(words, True, self._all_rounded(self.scattering), True, False)
 
     @property
-    def operand_words(self) -> int:
-        """The size of a block's inbox of operands."""
-        return self.inner_tiles * self.rows * TILE * self.problem.dtype.itemsize // 4
+    def own_operand_words(self) -> int:
+        return sum(each.operand_words for each in self.scattering)
 
     @property
-    def partial_words(self) -> int:
-        """The size of a block's inbox of partial sums."""
-        return self.split_k * self.outer_tiles * self.rows * TILE * self.partial_dtype.itemsize // 4
+    def own_partial_words(self) -> int:
+        return sum(each.partial_words for each in self.gathering)
 
     @property
-    def exchanged_words(self) -> int:
-        """What a block receives from its block group at each step."""
-        return self.partial_words if self.problem.backward else self.operand_words
+    def _matmuls(self) -> list[MatmulTiling]:
+        return [self.config.matmuls[product] for product in self.shape.products]
+
+    def _all_rounded(self, matmuls: list[MatmulTiling]) -> bool:
+        return all(each.product.dtype == FLOAT and not each.product.exact for each in matmuls)

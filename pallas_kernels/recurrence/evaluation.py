@@ -1,14 +1,14 @@
-"""Computes a graph of scalar operations with one thread's instructions."""
+"""Computes the elementwise nodes of a graph with one thread's instructions."""
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels.recurrence.expression import BOOL, CASTS, FLOAT, Node, ancestors
+from pallas_kernels.recurrence.expression import BOOL, CASTS, FLOAT, ROW, Node, ancestors
 from pallas_kernels.simt import Machine, Value
 
 _FUNCTIONS = {
@@ -40,28 +40,44 @@ OPERATIONS = {
 }
 
 
+# A thread's share of a slice: its pair of neighbouring units, or the one value of a `ROW` node.
+Share = list[Value]
+
+
 def evaluate(
     gpu: Machine,
-    outputs: Sequence[Node],
-    known: Mapping[Node, Value],
+    outputs: Iterable[Node],
+    values: dict[Node, Share],
     *,
     precise_math: bool,
     reproducible: Collection[Node],
-) -> list[Value]:
-    """Computes `outputs` from the `known` nodes.
+) -> None:
+    """Adds `outputs` to `values`, with all that lies between the two.
 
     Args:
         gpu: The thread.
         outputs: The nodes that are wanted.
-        known: The values of the inputs, or of any nodes that stand between them and `outputs`.
+        values: Those of the inputs, or of any nodes that stand between them and `outputs`.
         precise_math: Whether to compute tanh and the sigmoid to float32's relative accuracy.
         reproducible: The nodes that must come out the same, to the last bit, in every kernel.
     """
-    values = dict(known)
-    for node in ancestors(outputs, known):
+    for node in ancestors(outputs, values):
         arithmetic = _Arithmetic(gpu, precise_math, node.dtype == FLOAT and node in reproducible)
-        values[node] = arithmetic.compute(node, [values[operand] for operand in node.operands])
-    return [values[output] for output in outputs]
+        operands = [values[operand] for operand in node.operands]
+        values[node] = [
+            arithmetic.compute(node, [share[unit] for share in operands])
+            for unit in ((0,) if node.width == ROW else (0, -1))
+        ]
+
+
+def as_pair(share: Share) -> Share:
+    return [share[0], share[-1]]
+
+
+def total(terms: Sequence[Value], add: Callable[[Value, Value], Value] = jnp.add) -> Value:
+    """A sum as a tree, whose additions don't wait for one another."""
+    half = len(terms) // 2
+    return terms[0] if len(terms) == 1 else add(total(terms[:half], add), total(terms[half:], add))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,6 +131,8 @@ class _Arithmetic:
                 return _select(which, cases)
             case "convert_element_type", [x]:
                 return _convert(x, node.dtype)
+            case "round_to", [x]:
+                return self.gpu.unpack(self.gpu.pack([x, x], node.parameter), node.parameter)[0]
             case "bitcast_convert_type", [x]:
                 return lax.bitcast_convert_type(x, node.dtype)
             case name, _ if name in _FUNCTIONS:

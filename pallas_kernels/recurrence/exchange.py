@@ -1,8 +1,8 @@
-"""How a step's data get from the threads that make them to the warps that need them.
+"""How a stage's data get from the threads that make them to the warps that need them.
 
-Each block of a group sends every block one *message* a step, and a block's *inbox* in shared memory
-holds the messages in their senders' order. No block can be more than one step ahead of another, as
-each waits for all the others' messages, so two buffers are enough.
+At each step, every block of a group writes its part of every block's *inbox* in shared memory. No
+block can be more than one step ahead of another, as each waits for all the others' parts, so two
+buffers are enough.
 """
 
 import abc
@@ -17,35 +17,41 @@ class Exchange(abc.ABC):
     Every thread of the block calls `send` and `receive`, and does other work between them.
     """
 
+    def __init__(self, gpu: Machine, inboxes: Shared, words: int, buffers: int) -> None:
+        self.gpu, self.inboxes, self.words, self.buffers = gpu, inboxes, words, buffers
+
     @abc.abstractmethod
     def post(self, step: Value, to: Value | None, place: Shared, words: Sequence[Value]) -> None:
-        """Writes `words` at `place` in the message for rank `to`, or with None for all."""
+        """Writes `words` at `place` in the inbox of rank `to`, or with None of all."""
+
+    def post_from_eight(
+        self, step: Value, lane: Value, place: Shared, words: Sequence[Value]
+    ) -> None:
+        """`post` to all, for eight threads that have the same words, and may share the work."""
+        self.gpu.when(lane == 0, lambda: self.post(step, None, place, words))
 
     def send(self, step: Value) -> None:  # noqa: B027
-        """Sets the messages on their way, if posting didn't."""
+        """Sets the words on their way, if posting didn't."""
 
     def receive(self, step: Value) -> None:  # noqa: B027
-        """Brings the messages into the inbox, if they don't come by themselves."""
+        """Brings the words into the inbox, if they don't come by themselves."""
 
-    @abc.abstractmethod
     def inbox(self, step: Value) -> Shared:
         """The inbox, once it is full. Only the threads that read it need call this."""
+        return self._buffer(step)
 
-    def close(self, step: Value) -> None:  # noqa: B027
-        """Waits until the block is free to exit, if `step`'s messages may have been posted."""
+    def drain(self, step: Value) -> None:  # noqa: B027
+        """Lets a block exit although words were posted for a `step` that isn't taken."""
+
+    def _buffer(self, step: Value) -> Shared:
+        return self.inboxes + (0 if self.buffers == 1 else (step & 1) * self.words)
 
 
 class LocalExchange(Exchange):
-    """A block's message to itself: shared memory and a barrier."""
-
-    def __init__(self, gpu: Machine, inboxes: Shared, words: int, buffers: int = 1) -> None:
-        self.gpu, self.inboxes, self.words, self.buffers = gpu, inboxes, words, buffers
+    """A block's words to itself: shared memory and a barrier."""
 
     def post(self, step: Value, to: Value | None, place: Shared, words: Sequence[Value]) -> None:
-        self.gpu.store(self.inbox(step) + place, words)
+        self.gpu.store(self._buffer(step) + place, words)
 
     def send(self, step: Value) -> None:
         self.gpu.sync_block()
-
-    def inbox(self, step: Value) -> Shared:
-        return self.inboxes + (0 if self.buffers == 1 else (step & 1) * self.words)

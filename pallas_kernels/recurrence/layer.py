@@ -1,10 +1,7 @@
-"""A whole layer: the kernels, and the large matrix products on either side of them.
-
-The input projection and the gradients of the inputs and weights don't depend on the order of time,
-so each is one XLA product over all the steps and directions.
-"""
+"""A whole layer: the kernels, and XLA's work on either side of them."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,14 +9,32 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.recurrence.arrays import Controls, Saved
-from pallas_kernels.recurrence.backward import Cotangents, run_backward
-from pallas_kernels.recurrence.forward import run_forward
-from pallas_kernels.recurrence.gates import Gates
+from pallas_kernels.recurrence import large_products
+from pallas_kernels.recurrence.columns import from_columns, places_of, side_by_side, to_columns
+from pallas_kernels.recurrence.evaluation import total
+from pallas_kernels.recurrence.expression import FLOAT, INTEGER
+from pallas_kernels.recurrence.hoisting import Arrays, Sources, hoist, with_stand_ins
+from pallas_kernels.recurrence.passes import (
+    FLAGS,
+    REAL,
+    RESET,
+    Passes,
+    fresh_name,
+    gradient_name,
+    operand_name,
+)
 from pallas_kernels.recurrence.planner import choose_schedule
-from pallas_kernels.recurrence.problem import Problem, aligned_size, slice_width
-from pallas_kernels.recurrence.thread_tile import REAL, RESET_AFTER
-from pallas_kernels.target import current_target
+from pallas_kernels.recurrence.problem import Problem
+from pallas_kernels.recurrence.program import Program
+from pallas_kernels.recurrence.schedules.base import Call
+from pallas_kernels.recurrence.sets import over_sets
+from pallas_kernels.recurrence.tracing.entries import Matmul
+from pallas_kernels.recurrence.tracing.graph import Cut
+from pallas_kernels.recurrence.tracing.jaxprs import Varies
+from pallas_kernels.recurrence.tracing.step import Step
+from pallas_kernels.target import Feature, current_target
+
+Named = dict[str, jax.Array]
 
 
 def size_reason(batch: int, steps: int) -> str | None:
@@ -29,240 +44,198 @@ def size_reason(batch: int, steps: int) -> str | None:
     return None
 
 
-class Weights(NamedTuple):
-    """One direction's parameters: `[D, G·H]`, `[H, G·H]`, `[G·H]` or None, and each `[H]`."""
+def target_reason(step: Step) -> str | None:
+    """Why the current GPU can't run a step, or None if it can."""
+    types = {var.aval.dtype for var in [*step.jaxpr.inputs, *step.jaxpr.producers]}
+    if np.dtype(jnp.bfloat16) in types and not current_target().has(Feature.BFLOAT16):
+        return "this GPU takes float32 and float16, not bfloat16"
+    return None
 
-    input_kernel: jax.Array
-    recurrent_kernel: jax.Array
-    bias: jax.Array | None
-    unit_params: Sequence[jax.Array]
 
-
-class Start(NamedTuple):
-    """One direction's inputs for each row.
+class Direction(NamedTuple):
+    """One direction's arrays, or their cotangents. All but `weights` have the batch first.
 
     Attributes:
-        state: `[B, H]` float32 for each part of the state, h first.
+        weights, rows, state: As the step takes them.
         resets: `[B, T]` or None: True replaces the state just before that step is taken.
         reset_state: What replaces it, if there are resets.
-        dropout_mask: `[B, H]` or None: recurrent dropout's factor.
     """
 
-    state: Sequence[jax.Array]
-    resets: jax.Array | None = None
-    reset_state: Sequence[jax.Array] | None = None
-    dropout_mask: jax.Array | None = None
+    weights: Sequence[Any]
+    rows: Sequence[Any]
+    state: Sequence[Any]
+    resets: Any = None
+    reset_state: Any = None
+
+
+@functools.lru_cache(maxsize=256)
+def _passes(step: Step, masked: bool, resets: bool) -> Passes:
+    return Passes(step, masked, resets)
 
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """One or two directions of a cell, over the same inputs.
+    """One or two directions of a step, over the same inputs.
 
     Attributes:
-        gates: The cell's equations.
         reverse: For each direction, whether time runs backward.
-        dtype: The type of the products' operands and of the outputs.
+        steps: The step's inputs, each `[B, T, ...]`.
+        mask: `[B, T]` or None, False at the steps that pass the state on and give zeros.
     """
 
-    gates: Gates
+    step: Step
     reverse: tuple[bool, ...]
-    dtype: np.dtype
+    directions: Sequence[Direction]
+    steps: Arrays
+    mask: jax.Array | None
 
-    def unsupported_reason(self) -> str | None:
-        """Why the kernels can't run this layer, whatever the batch, or None if they can."""
-        if self.dtype.name not in ("float32", "bfloat16", "float16"):
-            return f"the kernel takes float32, bfloat16 and float16, not {self.dtype}"
-        if not current_target().multiplies(self.dtype):
-            return f"this GPU's tensor cores take float16, not {self.dtype}"
-        return None
+    def forward(self, *, save: bool) -> tuple[list[Arrays], Arrays, Named]:
+        """Each direction's last state, the outputs, and with `save` what `backward` needs.
 
-    def forward(
-        self,
-        weights: Sequence[Weights],
-        xs: jax.Array,
-        mask: jax.Array | None,
-        starts: Sequence[Start],
-        *,
-        save: bool,
-    ) -> tuple[list[list[jax.Array]], jax.Array, Saved | None]:
-        """Each direction's final state, the outputs `[B, T, directions·H]`, and what was saved."""
-        if reason := size_reason(*xs.shape[:2]):  # vmap can enlarge a batch that was checked
-            raise ValueError(reason)
-        controls = self._controls(mask, starts)
-        states = [
-            start.state if start.resets is None else _where(first, start.reset_state, start.state)
-            for start, first in zip(starts, self._first_resets(starts), strict=True)
+        An output is `[B, T, ...]`, with the directions joined on its last axis.
+        """
+        passes, graph, arrays = self._passes, self.step.value, hoist(self._passes, self._sources)
+        for cut in graph.inputs:
+            if isinstance(cut.subject, Matmul):
+                operands = arrays.pop(operand_name(cut.name)), arrays[cut.name]
+                dtype = passes.storage_type(cut)
+                arrays[cut.name] = large_products.project(cut.subject, *operands, dtype)
+        for index, cut in enumerate(graph.state):
+            arrays[cut.name] = self._join(cut, [each.state[index] for each in self.directions])
+            if passes.resets:
+                parts = [each.reset_state[index] for each in self.directions]
+                arrays[fresh_name(cut.name)] = self._join(cut, parts)
+
+        arrays |= self._launch(passes.forward if save else passes.value, arrays)
+        states = self._states(arrays, [cut.name for cut in graph.state])
+        outputs = [
+            from_columns(arrays[cut.name], *self._output_layout(cut)).astype(self._type(cut).dtype)
+            for cut in graph.outputs
         ]
-        input_kernel, recurrent_kernel, bias, unit_params = self._join_weights(weights)
-        operands = _align(xs.astype(self.dtype), 2), input_kernel
-        projected = jnp.einsum("btd,dg->btg", *operands, preferred_element_type=self._saved_dtype)
-        final, ys, saved = run_forward(
-            self.gates,
-            choose_schedule(self._problem(len(xs), False, flags=controls.flags is not None)),
-            self.reverse,
-            projected,
-            recurrent_kernel,
-            bias,
-            unit_params,
-            self._join(states),
-            controls,
-            save=save,
-        )
-        return self._split(final), self._trim(ys), saved
+        return states, outputs, {name: arrays[name] for name in passes.saved if save}
 
     def backward(
-        self,
-        weights: Sequence[Weights],
-        xs: jax.Array,
-        mask: jax.Array | None,
-        starts: Sequence[Start],
-        saved: Saved,
-        d_final: Sequence[Sequence[jax.Array]],
-        d_ys: jax.Array,
-    ) -> tuple[list[Weights], jax.Array, list[list[jax.Array]]]:
-        """The cotangents of each direction's weights, of `xs`, and of each direction's state."""
-        controls = self._controls(mask, starts)
-        input_kernel, recurrent_kernel, _, unit_params = self._join_weights(weights)
-        d = run_backward(
-            self.gates,
-            choose_schedule(self._problem(len(xs), True, flags=controls.flags is not None)),
-            self.reverse,
-            saved,
-            recurrent_kernel,
-            unit_params,
-            controls,
-            self._join(d_final),
-            self._pad(d_ys),
-        )
-        wide = self.dtype if xs.dtype == self.dtype else jnp.float32
-        d_xs = jnp.einsum("btg,dg->btd", d.from_input, input_kernel, preferred_element_type=wide)
-        d_xs = d_xs[..., : xs.shape[-1]]
-        real_xs = xs if mask is None else jnp.where(mask[..., None], xs, 0)
-        d_states = [
-            d_state if first is None else _where(first, [0] * len(d_state), d_state)
-            for d_state, first in zip(self._split(d.state), self._first_resets(starts), strict=True)
-        ]
-        return self._weight_gradients(real_xs.astype(self.dtype), saved.hidden, d), d_xs, d_states
+        self, saved: Named, d_states: Sequence[Arrays], d_outputs: Arrays
+    ) -> tuple[list[Direction], Arrays]:
+        """The cotangents of each direction's arrays, and of `steps`. Those of integers are None."""
+        passes, graph = self._passes, self.step.value
+        arrays = hoist(passes, self._sources)
+        given = arrays | saved
+        for cut, d_output in zip(graph.outputs, d_outputs, strict=True):
+            if d_output is not None:
+                places, _ = self._output_layout(cut)
+                given[gradient_name(cut.name)] = to_columns(d_output, places, axes=2)
+        for cut, parts in zip(graph.state, zip(*d_states, strict=True), strict=True):
+            if parts[0] is not None:
+                given[gradient_name(cut.name)] = self._join(cut, parts)
 
-    def _weight_gradients(self, xs: jax.Array, hs: jax.Array, d: Cotangents) -> list[Weights]:
-        """Each is cut out of the kernels' layout before its last sum, so that XLA fuses the two."""
-        count, hidden, directions = self.gates.count, self.gates.hidden, len(self.reverse)
-        pieces = _pieces(xs.shape[0] * xs.shape[1], hidden, directions * count)
-        d_input = _outer_sums(_align(xs, 2), d.from_input, pieces, 1)[:, 0, : xs.shape[-1]]
-        d_recurrent = self._trim(_outer_sums(hs, d.from_hidden, pieces, directions)[:, :, :hidden])
-        cuts = [(count + unit) * hidden for unit in range(self.gates.unit_params)]
-        gradients = []
-        for index, (d_input_kernel, totals) in enumerate(self._split([d_input, d.unit_totals])):
-            d_bias, *d_units = jnp.split(totals, cuts, 1)
-            terms = Weights(d_input_kernel, d_recurrent[:, index], d_bias, d_units)
-            gradients.append(jax.tree.map(lambda each: each.sum(axis=0), terms))
+        found = self._launch(passes.backward, given) if passes.backward.outputs else {}
+        d_arrays = self._hoisted_gradients(arrays, saved, found)
+
+        def moving_arrays(sources: Sources) -> Named:
+            if self.mask is not None:
+                sources = with_stand_ins(self.step, sources, self.mask)
+            return {
+                name: array for name, array in hoist(passes, sources).items() if name in d_arrays
+            }
+
+        [d] = jax.vjp(moving_arrays, self._sources)[1](d_arrays)
+        d = jax.tree.map(lambda each: None if each.dtype == jax.dtypes.float0 else each, d)
+        d_initial, d_fresh = (
+            self._states(found, [gradient_name(name(cut.name)) for cut in graph.state])
+            for name in (str, fresh_name)
+        )
+        per_direction = zip(d.weights, d.rows, d_initial, d_fresh, strict=True)
+        return [Direction(*each[:3], None, each[3]) for each in per_direction], d.steps
+
+    def _hoisted_gradients(self, arrays: Named, saved: Named, found: Named) -> Named:
+        """The cotangents of what `hoist` gives, from what the backward kernel `found`."""
+        passes, gradients = self._passes, {}
+        for cut in passes.moving_inputs:
+            cotangent, matmul = found[passes.holder_of_gradient(cut)], cut.subject
+            if isinstance(matmul, Matmul):
+                operand, weights = arrays[operand_name(cut.name)], arrays[cut.name]
+                d_operand = large_products.operand_gradient(matmul, operand, weights, cotangent)
+                gradients[operand_name(cut.name)] = d_operand
+                real = operand if self.mask is None else jnp.where(self.mask[..., None], operand, 0)
+                cotangent = large_products.projection_gradient(matmul, real, cotangent)
+            elif passes.varies(cut) < Varies.BY_ROW:
+                cotangent = cotangent.sum(axis=0)
+            gradients[cut.name] = cotangent.astype(arrays[cut.name].dtype)
+        for cut in passes.moving_results:
+            operands = saved[operand_name(cut.name)], found[passes.holder_of_gradient(cut)]
+            gradients[cut.name] = large_products.weight_gradient(
+                cut.subject, *operands, self._sides
+            )
         return gradients
 
-    @property
-    def _saved_dtype(self) -> np.dtype:
-        """Rounding a gate's operands could send backward down another branch than forward took."""
-        return np.dtype("float32") if self.gates.branches else self.dtype
+    def _launch(self, program: Program, arrays: Named) -> Named:
+        """Runs a pass on those of `arrays` that it reads."""
+        (batch, steps), sides, target = self.steps[0].shape[:2], self._sides, current_target()
+        descending = [reverse != program.backward for reverse in self.reverse]
+        names = {slot.port.name for slot in program.inputs.values()}
+        names |= {port.name for port in program.carries} | set(program.in_place.values())
+        if FLAGS.name in names:
+            arrays = arrays | {FLAGS.name: self._flags()}
+        products = [node.parameter for stage in program.stages for node in stage.products]
+        weights = {each.weights: arrays[each.weights].astype(each.dtype) for each in products}
 
-    def _problem(self, batch: int, backward: bool, *, flags: bool) -> Problem:
-        gates, saved_words = self.gates, self._saved_dtype.itemsize // 2
-        words = saved_words * gates.count + flags
-        if backward:
-            words += self.dtype.itemsize // 2 + saved_words * len(gates.separate)
-            words += 2 * len(gates.needed_state)
-        sizes = batch, len(self.reverse), gates.hidden, gates.count
-        return Problem(*sizes, self.dtype, backward, words, current_target())
+        def launch(read: Named, weights: Named, _: jax.Array) -> Any:
+            sets = len(_)
+            if reason := size_reason(sets * batch, steps):  # vmap can enlarge a checked batch
+                raise ValueError(reason)
+            schedule = choose_schedule(Problem.of(program, sets, batch, sides, target))
+            return schedule.launch(Call(program, read, weights, steps, descending))
 
-    def _first_resets(self, starts: Sequence[Start]) -> list[Any]:
-        """The kernels reset after a step, so a reset before the first is applied out here."""
-        return [
-            None if start.resets is None else start.resets[:, -1 if reverse else 0]
-            for start, reverse in zip(starts, self.reverse, strict=True)
-        ]
+        read = {name: array for name, array in arrays.items() if name in names}
+        return over_sets(launch, read, weights, jnp.zeros(()))
 
-    def _controls(self, mask: jax.Array | None, starts: Sequence[Start]) -> Controls:
-        def flags(start: Start, reverse: bool) -> jax.Array:
-            real = jnp.int32(REAL) if mask is None else REAL * mask.astype(jnp.int32)
-            if start.resets is None:
-                return real
-            later = start.resets[:, :-1] if reverse else start.resets[:, 1:]
-            later = jnp.pad(later, [(0, 0), (1, 0) if reverse else (0, 1)])
-            return real + RESET_AFTER * later.astype(jnp.int32)
+    def _flags(self) -> jax.Array:
+        def flags(direction: Direction) -> jax.Array:
+            bits = [(self.mask, REAL), (direction.resets, RESET)]
+            return total([bit * given.astype(INTEGER) for given, bit in bits if given is not None])
 
-        steered = mask is not None or starts[0].resets is not None
-        return Controls(
-            jnp.stack(list(map(flags, starts, self.reverse)), axis=-1) if steered else None,
-            self._join([start.reset_state for start in starts]),
-            self._join([start.dropout_mask for start in starts]),
-        )
-
-    def _join_weights(self, weights: Sequence[Weights]) -> Weights:
-        def as_row(vector: jax.Array) -> jax.Array:
-            return vector[None].astype(jnp.float32 if vector.itemsize > 4 else vector.dtype)
-
-        input_kernel = self._join([each.input_kernel.astype(self.dtype) for each in weights])
-        recurrent = jnp.stack([each.recurrent_kernel.astype(self.dtype) for each in weights])
-        vectors = self._join([jax.tree.map(as_row, each[2:]) for each in weights])
-        recurrent = recurrent.reshape(*recurrent.shape[:2], self.gates.count, -1)
-        return Weights(_align(input_kernel, 0), recurrent, *vectors)
-
-    # Between `[..., slices·H]` for each direction and the kernels' `[..., directions·slices·width]`
-
-    def _join(self, directions: Sequence[Any]) -> Any:
-        return jax.tree.map(lambda *parts: self._pad(jnp.concatenate(parts, -1)), *directions)
-
-    def _split(self, arrays: Sequence[jax.Array]) -> list[list[jax.Array]]:
-        parts = [jnp.split(self._trim(array), len(self.reverse), axis=-1) for array in arrays]
-        return [list(direction) for direction in zip(*parts, strict=True)]
-
-    def _pad(self, array: jax.Array) -> jax.Array:
-        return _resize_slices(array, self.gates.hidden, self._width)
-
-    def _trim(self, array: jax.Array) -> jax.Array:
-        return _resize_slices(array, self._width, self.gates.hidden)
+        joined = jnp.stack(list(map(flags, self.directions)), axis=-1)
+        return jnp.repeat(joined, 2 * self.step.heads, axis=-1)
 
     @property
-    def _width(self) -> int:
-        return slice_width(self.gates.hidden, self.dtype)
+    def _passes(self) -> Passes:
+        return _passes(self.step, self.mask is not None, self.directions[0].resets is not None)
 
+    @property
+    def _sources(self) -> Sources:
+        weights, rows, *_ = zip(*self.directions, strict=True)
+        return Sources(weights, rows, self.steps)
 
-def _pieces(terms: int, hidden: int, slices: int) -> int:
-    """Into how many equal pieces to cut the sum that gives a weight gradient.
+    @property
+    def _sides(self) -> int:
+        return len(self.reverse) * self.step.heads
 
-    Few weights make too few tiles to fill the GPU. XLA would cut the sum itself, but into a power
-    of two, after padding and so copying both operands. A piece is long enough that its sum takes
-    less memory than its terms.
-    """
-    sms = current_target().sms
-    to_fill = 2 * sms * 128 * 64 // (slices * hidden**2)
-    wanted = min(sms, to_fill, terms // max(64, 2 * hidden))
-    return max((n for n in range(2, wanted + 1) if terms % n == 0), default=1)
+    # States and outputs, between their own shapes and the kernels' columns
 
+    def _type(self, cut: Cut) -> Any:
+        """That of a part of the state or of an output, for one row."""
+        graph = self.step.value
+        names = [each.name for each in graph.new_state + graph.outputs]
+        return self.step.jaxpr.outputs[names.index(cut.name)].aval
 
-def _outer_sums(left: jax.Array, right: jax.Array, pieces: int, groups: int) -> jax.Array:
-    """Sums the steps' outer products within each group of columns, to `[pieces, groups, ·, ·]`."""
-    if groups == 1:
-        subscripts, rows = "psa,psb->pab", (pieces, -1)
-    else:  # the pieces take turns, to form one axis with the groups, or XLA would transpose both
-        subscripts, rows = "spa,spb->pab", (-1, pieces * groups)
-    operands = (array.reshape(*rows, array.shape[-1] // groups) for array in (left, right))
-    sums = jnp.einsum(subscripts, *operands, preferred_element_type=jnp.float32)
-    return sums.reshape(pieces, groups, *sums.shape[1:])
+    def _output_layout(self, cut: Cut) -> tuple[np.ndarray, tuple[int, ...]]:
+        places = places_of(cut, self._passes.alignment)
+        return side_by_side(places, self._type(cut).shape[1:], len(self.reverse))
 
+    def _join(self, cut: Cut, parts: Sequence[jax.Array]) -> jax.Array:
+        places = places_of(cut, self._passes.alignment)
+        dtype = FLOAT if cut.nodes[0].dtype == FLOAT else INTEGER
+        return jnp.concatenate([to_columns(part.astype(dtype), places, 1) for part in parts], -1)
 
-def _align(array: jax.Array, axis: int) -> jax.Array:
-    size = array.shape[axis]
-    padding = [(0, 0)] * array.ndim
-    padding[axis] = 0, aligned_size(size, array.dtype) - size
-    return jnp.pad(array, padding)
+    def _states(self, arrays: Named, names: Sequence[str]) -> list[Any]:
+        """Each direction's parts of a state, with None for those that `arrays` lacks."""
 
+        def split(cut: Cut, name: str) -> list[jax.Array | None]:
+            if name not in arrays:
+                return [None] * len(self.reverse)
+            places, aval = places_of(cut, self._passes.alignment), self._type(cut)
+            parts = jnp.split(arrays[name], len(self.reverse), axis=-1)
+            return [from_columns(part, places, aval.shape[1:]).astype(aval.dtype) for part in parts]
 
-def _resize_slices(array: jax.Array, old: int, new: int) -> jax.Array:
-    if old == new:
-        return array
-    slices = array.reshape(*array.shape[:-1], -1, old)
-    padding = [(0, 0, 0)] * (slices.ndim - 1) + [(0, new - old, 0)]
-    return jax.lax.pad(slices, jnp.zeros((), array.dtype), padding).reshape(*array.shape[:-1], -1)
-
-
-def _where(rows: jax.Array, chosen: Any, others: Sequence[jax.Array]) -> list[jax.Array]:
-    return [jnp.where(rows[:, None], a, b) for a, b in zip(chosen, others, strict=True)]
+        return list(zip(*map(split, self.step.value.state, names), strict=True))

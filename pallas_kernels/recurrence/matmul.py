@@ -1,4 +1,4 @@
-"""The recurrent matmul on tensor cores: `h · R` forward, and `d_gates · Rᵀ` backward.
+"""One product of a stage, such as `h · R` forward and `d_gates · Rᵀ` backward.
 
 Thread tiles send operands; each warp multiplies some of them by the weights that it keeps, and
 sends the partial sums back to the tiles. The weights are the tensor core's left operand, so that
@@ -6,22 +6,36 @@ the batch is its narrow side, of 8 rows.
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from pallas_kernels.recurrence.config import TILE, Config
+from pallas_kernels.recurrence.config import Config
+from pallas_kernels.recurrence.evaluation import Share, total
 from pallas_kernels.recurrence.exchange import Exchange
-from pallas_kernels.recurrence.pairs import Pair, total
+from pallas_kernels.recurrence.expression import FLOAT
+from pallas_kernels.recurrence.matmul_tiling import PAIRS, TILE, MatmulTiling
 from pallas_kernels.recurrence.problem import ceil_div
 from pallas_kernels.recurrence.thread_tile import Position, ThreadTile
 from pallas_kernels.recurrence.weights import load_fragments
 from pallas_kernels.simt import WARP, Buffer, Machine, Shared, Value, split_index
 
-Result = TypeVar("Result")
-_PAIRS = TILE // 2
-_ACCUMULATORS = 4  # enough independent sums to dropout_mask a tensor core busy
+_ACCUMULATORS = 4  # enough independent sums to keep a tensor core busy
+
+
+class Region(NamedTuple):
+    """The part of an exchange's inbox from a word on."""
+
+    exchange: Exchange
+    start: int
+
+    def inbox(self, step: Value) -> Shared:
+        return self.exchange.inbox(step) + self.start
+
+    def post(self, step: Value, to: Value | None, place: Shared, words: Sequence[Value]) -> None:
+        self.exchange.post(step, to, place + self.start, words)
 
 
 class TensorCoreMatmul:
@@ -31,87 +45,94 @@ class TensorCoreMatmul:
         self,
         gpu: Machine,
         config: Config,
+        tiling: MatmulTiling,
         position: Position,
         weights: Buffer,
         shared_weights: Shared,
-        operands: Exchange,
-        partials: Exchange,
+        operands: Region,
+        partials: Region,
     ) -> None:
-        self.gpu, self.config, self.operands, self.partials = gpu, config, operands, partials
-        index = gpu.thread - (config.threads - config.matmul_threads)
-        self.multiplies = config.threads == config.matmul_threads or index >= 0
+        self.gpu, self.tiling, self.config, self.rank = gpu, tiling, config, position.rank
+        self.operands, self.partials = operands, partials
+        index = gpu.thread - (self.config.threads - tiling.threads)
+        self.multiplies = self.config.threads == tiling.threads or index >= 0
         warp, lane = split_index(jnp.maximum(index, 0), WARP)
-        self.outer_split, self.split = split_index(warp, config.split_k)
+        self.outer_split, self.split = split_index(warp, tiling.split_k)
         self.g, self.q = split_index(lane, 4)
-        self.rows_a_lane = 1 if config.rows <= 4 else 2
-        self.partial_pair_words = config.partial_dtype.itemsize // 2
-        self.partial_tile_words = config.rows * _PAIRS * self.partial_pair_words
-        self.weights = load_fragments(gpu, config, weights, shared_weights, position, index)
+        self.rows_a_lane = 1 if self.config.rows <= 4 else 2
+        self.row_words = PAIRS * tiling.pair_words
+        self.partial_pair_words = tiling.partial_dtype.itemsize // 2
+        self.partial_tile_words = self.config.rows * PAIRS * self.partial_pair_words
+        self.weights = load_fragments(gpu, config, tiling, weights, shared_weights, position, index)
 
-    def send(self, step: Value, tile: ThreadTile, slices: Sequence[Pair]) -> Any:
-        """Gives the matmul of `step` a tile's operands: h, or each gate's cotangent."""
-        gpu, config, problem = self.gpu, self.config, self.config.problem
-        place = Shared(
-            ((tile.unit_tile * config.rows + tile.row) * _PAIRS + tile.pair) * problem.pair_words
-        )
+    def send(self, step: Value, tile: ThreadTile, slices: Sequence[Share]) -> None:
+        """Gives the product of `step` a tile's operands."""
+        config, tiling, widths = self.config, self.tiling, self.tiling.product.inner
+        senders = 1 if tiling.scatters else config.blocks
+        starts = list(itertools.accumulate((senders * config.tiles(w) for w in widths), initial=0))
 
-        def post() -> None:
-            for index, pair in enumerate(slices):
-                words = gpu.pack(pair, problem.dtype)
-                words = gpu.round_to_tf32(words) if problem.dtype == jnp.float32 else words
-                offset = index * config.unit_tiles * config.rows * _PAIRS * problem.pair_words
+        def post(width: int) -> None:
+            first = tile.unit_tile + (self.rank * config.tiles(width) if senders > 1 else 0)
+            place = Shared(
+                ((first * config.rows + tile.row) * PAIRS + tile.pair) * tiling.pair_words
+            )
+            span = config.blocks * config.tiles(width) * TILE
+            for index in (index for index, each in enumerate(widths) if each == width):
+                words = self._operand_words(tile.without_padding(slices[index], width, span))
+                offset = starts[index] * config.rows * self.row_words
                 self.operands.post(step, None, place + offset, words)
 
-        gpu.when(tile.present, post)
+        for width in dict.fromkeys(widths):
+            self.gpu.when(tile.units[width].owned, functools.partial(post, width))
 
-    def multiply(self, step: Value, meanwhile: Callable[[], Result]) -> Result:
-        """Multiplies what was sent, and calls `meanwhile` where threads would wait the longest."""
-
-        def exchange(messages: Exchange, *, overlapped: bool) -> Any:
-            messages.send(step)
-            result = meanwhile() if overlapped else None
-            messages.receive(step)
-            return result
-
-        scatters = self.config.reduce_scatters
-        before = exchange(self.operands, overlapped=not scatters)
+    def multiply(self, step: Value) -> None:
+        """Multiplies the operands that have arrived, and posts the partial sums."""
         self.gpu.when(self.multiplies, lambda: self._multiply(step))
-        after = exchange(self.partials, overlapped=scatters)
-        return after if scatters else before
 
-    def receive(self, step: Value, tile: ThreadTile, sent: Any) -> list[Pair]:
-        """A tile's results of the matmul of `step`: each gate's, or h's cotangent."""
-        gpu, config = self.gpu, self.config
-        slices = 1 if config.problem.backward else config.problem.gates
-        slice_words = config.unit_tiles * self.partial_tile_words
-        unit_tile = jnp.minimum(tile.unit_tile, config.unit_tiles - 1)
-        row = jnp.minimum(tile.row, config.rows - 1)
-        first = self.partials.inbox(step) + self._place(unit_tile, row, tile.pair)
+    def receive(self, step: Value, tile: ThreadTile, wanted: Sequence[int]) -> list[Share]:
+        """A tile's share of some slices of the result."""
+        gpu, config, tiling = self.gpu, self.config, self.tiling
+        tiles = list(map(config.tiles, tiling.product.outer))
+        inbox, row = self.partials.inbox(step), jnp.minimum(tile.row, config.rows - 1)
+        part_words = tiling.own_outer_tiles * self.partial_tile_words
 
-        def slice_total(index: int) -> Pair:
-            offsets = range(index * slice_words, config.partial_words, slices * slice_words)
+        def slice_total(index: int) -> Share:
+            first = inbox + self._place(
+                jnp.minimum(tile.unit_tile, tiles[index] - 1), row, tile.pair
+            )
+            start = sum(tiles[:index]) * self.partial_tile_words
+            offsets = range(start, tiling.partial_words, part_words)
             parts = [gpu.load(first + offset, self.partial_pair_words) for offset in offsets]
-            pairs = [gpu.unpack(words, config.partial_dtype) for words in parts]
+            pairs = [gpu.unpack(words, tiling.partial_dtype) for words in parts]
             return [total(terms) for terms in zip(*pairs, strict=True)]
 
-        return [slice_total(index) for index in range(slices)]
+        return list(map(slice_total, wanted))
 
-    def close(self, step: Value) -> None:
-        self.operands.close(step)
-        self.partials.close(step)
+    def _operand_words(self, pair: Share) -> list[Value]:
+        words = self.gpu.pack(pair, self.tiling.product.dtype)
+        return self.gpu.round_to_tf32(words) if self.tiling.product.dtype == FLOAT else words
 
     def _place(self, tile: Value, row: Value, pair: Value) -> Value:
         """Where a pair's partial sum lies. A lane's rows are adjacent, and no banks conflict."""
         line, within = split_index(row, self.rows_a_lane)
-        index = (line * _PAIRS + (pair ^ 2 * (line & 3))) * self.rows_a_lane + within
+        index = (line * PAIRS + (pair ^ 2 * (line & 3))) * self.rows_a_lane + within
         return tile * self.partial_tile_words + index * self.partial_pair_words
+
+    def _own_operands(self, step: Value) -> Shared:
+        """Where this lane's four units of its warp's first tile lie, in the first row."""
+        split_words = (
+            self.tiling.inner_tiles // self.tiling.split_k * self.config.rows * self.row_words
+        )
+        return self.operands.inbox(step) + self.split * split_words + self.q * (self.row_words // 4)
+
+    def _fragment(self, outer: int, inner: int) -> list[Value]:
+        fragment = self.weights[outer * self.tiling.warp_inner_steps + inner]
+        return self.gpu.load(fragment, 4) if isinstance(fragment, Shared) else fragment
 
     def _multiply(self, step: Value) -> None:
         """One warp's part: its outer tiles, times its split of the inner ones, for every row."""
-        gpu, config, problem = self.gpu, self.config, self.config.problem
-        inbox = self.operands.inbox(step)
-        row_words, inner_tiles = _PAIRS * problem.pair_words, config.inner_tiles // config.split_k
-        inbox += self.split * (inner_tiles * config.rows * row_words) + self.q * (row_words // 4)
+        gpu, config, tiling, row_words = self.gpu, self.config, self.tiling, self.row_words
+        inbox, dtype = self._own_operands(step), tiling.product.dtype
         # With four rows or fewer, each is read twice, so that every lane ends up with one.
         first_row = self.g >> (2 - self.rows_a_lane)
         lines = [
@@ -119,50 +140,98 @@ class TensorCoreMatmul:
             for rows in range(0, config.rows, 8)
         ]
         # A few outer tiles at a time; if they are too few, each sum is taken as several chains.
-        rounds = ceil_div(config.warp_outer_tiles * len(lines), _ACCUMULATORS)
-        at_once = ceil_div(config.warp_outer_tiles, rounds)
-        chains = max(1, min(_ACCUMULATORS // (at_once * len(lines)), config.warp_inner_steps // 2))
+        rounds = ceil_div(tiling.warp_outer_tiles * len(lines), _ACCUMULATORS)
+        at_once = ceil_div(tiling.warp_outer_tiles, rounds)
+        chains = max(1, min(_ACCUMULATORS // (at_once * len(lines)), tiling.warp_inner_steps // 2))
 
-        for start in range(0, config.warp_outer_tiles, at_once):
-            outers = range(start, min(start + at_once, config.warp_outer_tiles))
+        for start in range(0, tiling.warp_outer_tiles, at_once):
+            outers = range(start, min(start + at_once, tiling.warp_outer_tiles))
             zeros = [jnp.float32(0)] * 4
             sums = {(o, n): [zeros] * chains for o in outers for n in range(len(lines))}
-            for inner in range(config.warp_inner_steps):
-                tile, half = divmod(inner, problem.pair_words)
+            for inner in range(tiling.warp_inner_steps):
+                tile, half = divmod(inner, tiling.pair_words)
                 if half == 0:
                     offset = tile * config.rows * row_words
                     operands = [gpu.load(line + offset, row_words // 4) for line in lines]
                 for outer in outers:
-                    fragment = self.weights[outer * config.warp_inner_steps + inner]
-                    a = gpu.load(fragment, 4) if isinstance(fragment, Shared) else fragment
+                    a = self._fragment(outer, inner)
                     for n, words in enumerate(operands):
                         chain, b = sums[outer, n], words[2 * half : 2 * half + 2]
-                        chain[inner % chains] = gpu.mma(problem.dtype, a, b, chain[inner % chains])
+                        chain[inner % chains] = gpu.mma(dtype, a, b, chain[inner % chains])
             for n in range(len(lines)):
                 totals = {o: [total(c) for c in zip(*sums[o, n], strict=True)] for o in outers}
                 self._post_rows(step, 8 * n, totals)
 
     def _post_rows(self, step: Value, first_row: int, sums: dict[int, list[Value]]) -> None:
-        config, rows = self.config, self.config.rows - first_row
+        """Posts eight rows of some outer tiles, which lanes hold as `mma` leaves them."""
+        tiling, rows = self.tiling, self.config.rows - first_row
 
         def post_tiles() -> None:
             for outer, values in sums.items():
-                left = config.outer_tiles - outer * config.outer_splits
+                left = tiling.outer_tiles - outer * tiling.outer_splits
                 post = functools.partial(self._post_tile, step, outer, first_row, values)
-                self.gpu.when(left >= config.outer_splits or self.outer_split < left, post)
+                self.gpu.when(left >= tiling.outer_splits or self.outer_split < left, post)
 
         self.gpu.when(rows >= 4 * self.rows_a_lane or self.q * self.rows_a_lane < rows, post_tiles)
 
     def _post_tile(self, step: Value, outer: int, first_row: int, sums: list[Value]) -> None:
-        config, row = self.config, self.q * self.rows_a_lane
+        tiling, row = self.tiling, self.q * self.rows_a_lane
         # As much of each address as can be is a constant, which saves registers.
-        message_tiles = config.unit_tiles if config.reduce_scatters else config.outer_tiles
-        to, tile, skipped = None, self.outer_split, outer * config.outer_splits
-        if config.reduce_scatters:
-            blocks, rest = divmod(skipped, config.unit_tiles)
-            (to, tile), skipped = split_index(self.outer_split + rest, config.unit_tiles), 0
-            to += blocks
-        place = Shared(self._place(self.split * message_tiles + tile, row, self.g))
-        place += skipped * self.partial_tile_words + first_row * _PAIRS * self.partial_pair_words
+        to, part, tile, skipped = None, self.split, self.outer_split, outer * tiling.outer_splits
+        if tiling.scatters:
+            blocks, rest = divmod(skipped, tiling.own_outer_tiles)
+            (to, tile), skipped = split_index(self.outer_split + rest, tiling.own_outer_tiles), 0
+            to, part = to + blocks, self.rank * tiling.split_k + self.split
+        place = Shared(self._place(part * tiling.own_outer_tiles + tile, row, self.g))
+        place += skipped * self.partial_tile_words + first_row * PAIRS * self.partial_pair_words
         values = [sums[0], sums[2], sums[1], sums[3]][: 2 * self.rows_a_lane]
-        self.partials.post(step, to, place, self.gpu.pack(values, config.partial_dtype))
+        self.partials.post(step, to, place, self.gpu.pack(values, tiling.partial_dtype))
+
+
+class ExactMatmul(TensorCoreMatmul):
+    """The same in float32 multiply-adds, for at most eight rows.
+
+    A lane multiplies the weights that it would give to `mma`, for every row. Then the four lanes
+    that have the same outer units add their sums up, and each keeps the rows that `mma` would leave
+    it.
+    """
+
+    def _operand_words(self, pair: Share) -> list[Value]:
+        return self.gpu.pack(pair)
+
+    def _multiply(self, step: Value) -> None:
+        gpu, tiling, rows = self.gpu, self.tiling, range(self.config.rows)
+        inbox, at_once = self._own_operands(step), max(1, 8 // len(rows))
+        for start in range(0, tiling.warp_outer_tiles, at_once):
+            outers = range(start, min(start + at_once, tiling.warp_outer_tiles))
+            sums = dict.fromkeys(itertools.product(outers, (0, 1), rows), jnp.float32(0))
+            for tile in range(tiling.warp_inner_steps // 2):
+                weights = {
+                    outer: gpu.unpack(
+                        [w for i in (0, 1) for w in self._fragment(outer, 2 * tile + i)]
+                    )
+                    for outer in outers
+                }
+                for row in rows:
+                    xs = gpu.unpack(gpu.load(inbox + (tile * len(rows) + row) * self.row_words, 4))
+                    for k, outer, unit in itertools.product(range(4), outers, (0, 1)):
+                        key = outer, unit, row
+                        sums[key] = gpu.multiply_add(weights[outer][2 * k + unit], xs[k], sums[key])
+            by_unit = {
+                outer: [self._own_rows([sums[outer, unit, row] for row in rows]) for unit in (0, 1)]
+                for outer in outers
+            }
+            totals = {o: [a[0], a[-1], b[0], b[-1]] for o, (a, b) in by_unit.items()}
+            self._post_rows(step, 0, totals)
+
+    def _own_rows(self, sums: list[Value]) -> list[Value]:
+        """Adds each row's sum over four lanes, halving at each turn the rows that a lane keeps."""
+        sums = sums + [jnp.float32(0)] * (4 * self.rows_a_lane - len(sums))
+        for bit in (2, 1):
+            upper, half = self.q & bit != 0, len(sums) // 2
+            sums = [
+                jnp.where(upper, high, low)
+                + self.gpu.shuffle(jnp.where(upper, low, high), self.gpu.thread ^ bit)
+                for low, high in zip(sums[:half], sums[half:], strict=True)
+            ]
+        return sums

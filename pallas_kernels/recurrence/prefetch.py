@@ -1,104 +1,75 @@
 """Each step's inputs, fetched several steps ahead.
 
-A thread copies its own inputs into its own slots of a ring in shared memory, and is the only one to
-read them, so no thread waits for another here.
+A thread copies its own inputs into its own places in a ring in shared memory, and is the only one
+to read them, so no thread waits for another here.
 """
 
-from collections.abc import Sequence
-
-import jax.numpy as jnp
+import itertools
+from collections.abc import Mapping, Sequence
 
 from pallas_kernels.recurrence.config import Config
-from pallas_kernels.recurrence.pairs import Pair
-from pallas_kernels.recurrence.thread_tile import (
-    REAL,
-    ThreadTile,
-    count_slices,
-    pair_words,
-    time_order,
-)
-from pallas_kernels.simt import Buffer, Machine, Shared, Value
+from pallas_kernels.recurrence.evaluation import Share
+from pallas_kernels.recurrence.program import Slot
+from pallas_kernels.recurrence.thread_tile import Buffers, Clock, ThreadTile
+from pallas_kernels.simt import Machine, Shared, Value
 
 
 def ring_words(config: Config) -> int:
-    return config.stages * config.rows_per_thread * config.problem.input_words * _lanes(config)
+    return config.prefetch * config.rows_per_thread * config.problem.input_words * _lanes(config)
 
 
 def _lanes(config: Config) -> int:
-    """Slots side by side. An even number keeps those of two words aligned."""
-    return config.gate_threads + config.gate_threads % 2
+    """Places side by side. An even number keeps those of two words aligned."""
+    return config.unit_threads + config.unit_threads % 2
 
 
 class Prefetcher:
-    """Walks `[B, T, ...]` arrays in a kernel's order of time."""
+    """Walks `[B, T, ...]` arrays in a kernel's order of time.
+
+    `leads` has the slices to fetch. Turn t of the ring holds step `t + lead` of each.
+    """
 
     def __init__(
         self,
         gpu: Machine,
-        config: Config,
         ring: Shared,
         tiles: Sequence[ThreadTile],
-        sources: Sequence[Buffer],
-        flags: Buffer | None,
-        descending: Sequence[bool],
+        clock: Clock,
+        buffers: Buffers,
+        leads: Mapping[Slot, int],
     ) -> None:
-        self.gpu, self.config, self.tiles, self.flags = gpu, config, tiles, flags
-        self.steps = sources[0].shape[1]
-        self.sources = [(source, count_slices(config, source)) for source in sources]
-        self.first, self.stride = time_order(tiles[0], descending, self.steps)
+        self.gpu, self.config, self.ring, self.tiles = gpu, tiles[0].config, ring, tiles
+        self.clock, self.buffers, self.leads = clock, buffers, leads
+        starts = itertools.accumulate((slot.words for slot in leads), initial=0)
+        self._starts = dict(zip(leads, starts, strict=False))
+        gpu.loop(self.config.prefetch - 1, lambda turn, _: self._fetch(turn), None)
 
-        self.ring, self.lanes = ring, _lanes(config)
-        self.row_words = config.problem.input_words * self.lanes
-        gpu.loop(config.stages - 1, lambda step, _: self._fetch(step), None)
+    def wait(self) -> None:
+        """Waits for the next turn's inputs. Call it, and then `refill`, once for each turn."""
+        self.gpu.wait_for_copies(self.config.prefetch - 2)
 
-    def row(self, tile: ThreadTile, step: Value) -> Value:
-        """The row that holds a tile's `step`-th step."""
-        return tile.batch_row * self.steps + self.first + step * self.stride
+    def refill(self, turn: Value) -> None:
+        """Starts to fetch into the places of the turn before this one."""
+        self._fetch(turn + (self.config.prefetch - 1))
 
-    def read(self, step: Value) -> list[tuple[Value, list[list[Pair]]]]:
-        """For each tile, the step's flags and each source's slices. Call it once for each step."""
-        self.gpu.wait_for_copies(self.config.stages - 2)
-        inputs = []
+    def read(self, turn: Value, index: int, slot: Slot) -> Share:
+        tile = self.tiles[index]
+        words = self.gpu.load(self._place(turn, index, slot), slot.words, tile.present)
+        return tile.decode(slot, words)
+
+    def _fetch(self, turn: Value) -> None:
         for index, tile in enumerate(self.tiles):
-            slots = _Slots(self, step, index)
-            slices = [
-                [self._load(tile, slots, source) for _ in range(count)]
-                for source, count in self.sources
-            ]
-            flags = jnp.int32(REAL)
-            if self.flags is not None:
-                [flags] = self.gpu.load(slots.take(1), where=tile.present)
-            inputs.append((flags, slices))
-        self._fetch(step + (self.config.stages - 1))
-        return inputs
-
-    def _load(self, tile: ThreadTile, slots: "_Slots", source: Buffer) -> Pair:
-        words = pair_words(source)
-        return self.gpu.unpack(self.gpu.load(slots.take(words), words, tile.present), source.dtype)
-
-    def _fetch(self, step: Value) -> None:
-        for index, tile in enumerate(self.tiles):
-            slots, row = _Slots(self, step, index), self.row(tile, step)
-            wanted = tile.valid & (step < self.steps)
-            for source, count in self.sources:
-                words = pair_words(source)
-                for number in range(count):
-                    address = tile.address(source, row, number)
-                    self.gpu.copy_async(slots.take(words), address, words, wanted)
-            if self.flags is not None:
-                self.gpu.copy_async(slots.take(1), self.flags.at(row, tile.direction), 1, wanted)
+            for lead in sorted(set(self.leads.values())):
+                row, due = self.clock.row(tile, turn + lead), turn < self.clock.steps - lead
+                for slot in (slot for slot in self.leads if self.leads[slot] == lead):
+                    source = tile.address(self.buffers, slot, row)
+                    wanted = tile.units[slot.width].stored & due
+                    self.gpu.copy_async(self._place(turn, index, slot), source, slot.words, wanted)
         self.gpu.commit_copies()
 
-
-class _Slots:
-    """Hands out one thread's slots for one row of one step, in order."""
-
-    def __init__(self, prefetcher: Prefetcher, step: Value, index: int) -> None:
-        config, self.prefetcher = prefetcher.config, prefetcher
-        stage = (step & (config.stages - 1)) * (config.rows_per_thread * prefetcher.row_words)
-        self.next = prefetcher.ring + stage + index * prefetcher.row_words
-
-    def take(self, words: int) -> Shared:
-        slot = self.next + words * self.prefetcher.gpu.thread
-        self.next += words * self.prefetcher.lanes
-        return slot
+    def _place(self, turn: Value, index: int, slot: Slot) -> Shared:
+        config, lanes = self.config, _lanes(self.config)
+        row_words = config.problem.input_words * lanes
+        start = (turn & (config.prefetch - 1)) * (config.rows_per_thread * row_words)
+        own = start + slot.words * self.gpu.thread
+        return self.ring + own + (index * row_words + self._starts[slot] * lanes)

@@ -1,26 +1,28 @@
-"""The sizes of one pass over time, and how wide the kernels' arrays are."""
+"""What the planner needs to know about one pass over time: its sizes, without its equations."""
 
 import dataclasses
+from typing import NamedTuple
 
-import numpy as np
-
+from pallas_kernels.recurrence.expression import Node, Product
+from pallas_kernels.recurrence.program import Program, slots
+from pallas_kernels.recurrence.timetable import Timetable
 from pallas_kernels.target import Target
-
-_ALIGN_FROM = 128
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def aligned_size(size: int, dtype: np.dtype) -> int:
-    """The length to pad a matrix's rows to. Long ones multiply far faster in whole 16 bytes."""
-    return size if size < _ALIGN_FROM else size + -size % (16 // dtype.itemsize)
+def reduction_words(node: Node) -> int:
+    """What a tile's part in a reduction takes. A spread needs a count and a mean beside it."""
+    return 3 if node.operation == "reduce_spread" else 1
 
 
-def slice_width(hidden: int, dtype: np.dtype) -> int:
-    """The columns that a gate or a part of the state takes in the kernels' arrays."""
-    return aligned_size(hidden + hidden % 2, dtype)
+class StageShape(NamedTuple):
+    """A stage's products, and the words of its reductions."""
+
+    products: tuple[Product, ...] = ()
+    reduction_words: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,24 +30,72 @@ class Problem:
     """A forward or a backward pass, and the GPU that it is to run on.
 
     Attributes:
-        dtype: The type of the recurrent matmul's operands.
+        sets: The number of sets of weights.
+        batch: The rows of each set.
+        sides: Directions times heads: recurrences whose columns lie side by side in each array.
+        widths: The distinct widths of the slices, the largest last.
+        alignment: See `Program`.
         input_words: What a step reads from global memory for each pair of units in each row.
+        slices: The most that a thread holds for a row at once.
+        vectors: How many more it holds that are the same at every step.
+        operations: The elementwise nodes of a step.
     """
 
-    batch: int
-    directions: int
-    hidden: int
-    gates: int
-    dtype: np.dtype
     backward: bool
+    sets: int
+    batch: int
+    sides: int
+    widths: tuple[int, ...]
+    stages: tuple[StageShape, ...]
+    alignment: int
     input_words: int
+    slices: int
+    vectors: int
+    operations: int
     target: Target
 
-    @property
-    def pair_words(self) -> int:
-        """The 32-bit words that two elements of `dtype` take."""
-        return self.dtype.itemsize // 2
+    @classmethod
+    def of(cls, program: Program, sets: int, batch: int, sides: int, target: Target) -> "Problem":
+        stages = [
+            StageShape(
+                tuple(node.parameter for node in stage.products),
+                sum(map(reduction_words, stage.reductions)),
+            )
+            for stage in program.stages
+        ]
+        written = slots([*program.next_carries, *program.results, *program.totals])
+        widths = {node.width for node in program.nodes} | {slot.width for slot in written}
+        widths |= {
+            w for stage in stages for each in stage.products for w in each.inner + each.outer
+        }
+        widths |= {w for stage in program.stages for n in stage.reductions for w in n.parameter}
+        return cls(
+            backward=program.backward,
+            sets=sets,
+            batch=batch,
+            sides=sides,
+            widths=tuple(sorted(widths - {0})),
+            stages=tuple(stages),
+            alignment=program.alignment,
+            input_words=sum(slot.words for slot in program.streamed),
+            slices=Timetable(program).most_held,
+            vectors=sum(node.width > 0 for node in program.fixed),
+            operations=sum(bool(node.width and node.operands) for node in program.nodes),
+            target=target,
+        )
 
     @property
     def width(self) -> int:
-        return slice_width(self.hidden, self.dtype)
+        return self.widths[-1]
+
+    @property
+    def products(self) -> list[Product]:
+        return [product for stage in self.stages for product in stage.products]
+
+    @property
+    def mixes_units(self) -> bool:
+        return self.stages != (StageShape(),)
+
+    def uses_tensor_cores(self, product: Product) -> bool:
+        """If not, the product is made of float32 multiply-adds."""
+        return not product.exact and self.target.multiplies(product.dtype)

@@ -1,104 +1,131 @@
-"""Which units and rows a thread owns, and where those lie in global memory.
-
-Every array is `[B, directions * slices * width]` or `[B, T, directions * slices * width]`. A slice
-is a gate or a part of the state, and `width` is the hidden size rounded up by `slice_width`.
-"""
+"""Which units and rows a thread owns, and where those lie in global memory."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from pallas_kernels.recurrence.config import TILE, Config
-from pallas_kernels.recurrence.pairs import Pair
+from pallas_kernels.recurrence.config import Config
+from pallas_kernels.recurrence.evaluation import Share, as_pair
+from pallas_kernels.recurrence.expression import BOOL, INTEGER, ROW
+from pallas_kernels.recurrence.matmul_tiling import TILE
+from pallas_kernels.recurrence.program import Slot, padded_width
 from pallas_kernels.simt import Buffer, Global, Machine, Value, split_index
 
-REAL, RESET_AFTER = 1, 2  # the bits of a step's flags
+Buffers = Mapping[str, Buffer]  # by their ports' names
 
 
 class Position(NamedTuple):
-    """A block's place in the grid: its block group, its rank in that, and their direction."""
+    """A block's place in the grid.
+
+    Attributes:
+        group, rank: Its block group, and its rank in that.
+        weight_set, row_group, side: What the block group works on.
+    """
 
     group: Value
     rank: Value
-    direction: Value
+    weight_set: Value
+    row_group: Value
+    side: Value
+
+
+class Units(NamedTuple):
+    """A thread's pair in the slices of one width.
+
+    Attributes:
+        first: The index of the pair's first unit.
+        owned: Whether the block has this tile. If so it must take part in the exchanges.
+        stored: Whether the batch has this row, and the arrays these units.
+    """
+
+    first: Value | int
+    owned: Value | bool
+    stored: Value
 
 
 @dataclasses.dataclass(frozen=True)
 class ThreadTile:
-    """A pair of units in one row, on which one thread runs the gate function.
+    """A pair of units of each slice, in one row, on which one thread does the elementwise work.
 
     Attributes:
         unit_tile, row, pair: Where it is in its block.
-        present: Whether the block has this tile. If so it must take part in the exchange, if only
-            with zeros.
-        valid: Whether the batch has this row, and the arrays these units.
-        summed_row: Which of the config's `summed_rows` its thread has.
+        present: Whether the block has this tile, in the widest slices.
+        batch_row: Its row, counted through all the sets of weights.
+        summed_row: Likewise, which of the config's `summed_rows` its thread has.
     """
 
     gpu: Machine
     config: Config
-    direction: Value
+    position: Position
     unit_tile: Value
     row: Value
     pair: Value
     present: Value | bool
-    valid: Value
-    unit: Value
+    units: Mapping[int, Units]
     batch_row: Value
     summed_row: Value
 
-    def address(self, buffer: Buffer, row: Value | int, index: int = 0) -> Global:
-        """Where this pair lies in slice `index` of a row."""
-        problem = self.config.problem
-        column = self.direction * (buffer.shape[-1] // problem.directions) + self.unit
-        return buffer.at(row, column) + index * problem.width
+    def address(self, buffers: Buffers, slot: Slot, row: Value | int) -> Global:
+        """Where this pair lies in a row of an array."""
+        problem, buffer = self.config.problem, buffers[slot.port.name]
+        position, column = self.position, self.position.side * (buffer.shape[-1] // problem.sides)
+        if slot.port.sides_first:
+            row += (position.weight_set * (problem.sides - 1) + position.side) * problem.batch
+            column = jnp.int32(0)
+        before = sum(padded_width(w, problem.alignment) for w in slot.port.widths[: slot.position])
+        return buffer.at(row, column + self.units[slot.width].first) + before
 
-    def load(self, buffer: Buffer, row: Value | int) -> Pair:
-        [pair] = self.load_slices(buffer, row)
-        return pair
+    def load(
+        self, buffers: Buffers, slot: Slot, row: Value | int, where: Value | bool = True
+    ) -> Share:
+        stored = self.units[slot.width].stored & where
+        return self.decode(
+            slot, self.gpu.load(self.address(buffers, slot, row), slot.words, stored)
+        )
 
-    def load_slices(
-        self, buffer: Buffer | None, row: Value | int, where: Value | bool = True
-    ) -> list[Pair]:
-        if buffer is None:
-            return []
-        gpu, slices = self.gpu, range(count_slices(self.config, buffer))
-        addresses = [self.address(buffer, row, index) for index in slices]
-        words = [gpu.load(each, pair_words(buffer), self.valid & where) for each in addresses]
-        return [gpu.unpack(each, buffer.dtype) for each in words]
+    def decode(self, slot: Slot, words: Sequence[Value]) -> Share:
+        if slot.port.dtype != INTEGER:
+            return self.gpu.unpack(words, slot.port.dtype)[: 2 if slot.width else 1]
+        return [word != 0 for word in words] if slot.node.dtype == BOOL else list(words)
 
-    def store_slices(
-        self, buffer: Buffer, row: Value, slices: Sequence[Pair], where: Value | bool = True
+    def store(
+        self, buffers: Buffers, slot: Slot, row: Value, share: Share, where: Value | bool = True
     ) -> None:
-        for index, pair in enumerate(slices):
-            words = self.gpu.pack(pair, buffer.dtype)
-            self.gpu.store(self.address(buffer, row, index), words, self.valid & where)
+        width, dtype = slot.width, slot.port.dtype
+        where = self.units[width].stored & where
+        if width == ROW:  # every thread of the row has it
+            where &= (self.position.rank == 0) & (self.unit_tile == 0) & (self.pair == 0)
+        pair = self.without_padding(
+            share, width, padded_width(width, self.config.problem.alignment)
+        )
+        if dtype == INTEGER:
+            words = [jnp.where(x, 1, 0) if x.dtype == BOOL else x for x in pair]
+        else:
+            words = self.gpu.pack(pair, dtype)
+        self.gpu.store(self.address(buffers, slot, row), words, where)
 
-    def real_units(self, flags: Value) -> list[Value]:
-        """Whether each unit of the pair takes a step with these flags. Padding never does."""
-        real, problem = self.valid & (flags & REAL != 0), self.config.problem
-        if problem.hidden == 1:
-            return [real, jnp.asarray(False)]
-        last = problem.width - 2
-        return [
-            real if last + i < problem.hidden else real & (self.unit + i < problem.hidden)
-            for i in (0, 1)
-        ]
-
-
-def count_slices(config: Config, buffer: Buffer) -> int:
-    return buffer.shape[-1] // (config.problem.directions * config.problem.width)
-
-
-def pair_words(buffer: Buffer) -> int:
-    return buffer.dtype.itemsize // 2
+    def without_padding(
+        self, share: Share, width: int, span: int, fill: Value | None = None
+    ) -> Share:
+        """A pair, with zero or `fill` for the units from `width` on. Only `span` units matter."""
+        pair = as_pair(share)
+        fill = jnp.zeros((), pair[0].dtype) if fill is None else fill
+        for index in (0, 1):
+            if index >= max(width, 1):
+                pair[index] = fill
+            elif width and span - 2 + index >= width:
+                pair[index] = jnp.where(self.units[width].first + index < width, pair[index], fill)
+        return pair
 
 
 def find_position(config: Config, block: Value) -> Position:
     group, rank = split_index(block, config.blocks)
-    return Position(group, rank, split_index(group, config.problem.directions)[1])
+    rows, side = split_index(group, config.problem.sides)
+    if config.problem.sets == 1:
+        return Position(group, rank, jnp.int32(0), rows, side)
+    return Position(group, rank, *split_index(rows, config.row_groups), side)
 
 
 def find_thread_tiles(
@@ -111,20 +138,35 @@ def find_thread_tiles(
     problem = config.problem
     line, pair = split_index(gpu.thread, config.tile_pairs)
     unit_tile, first_row = split_index(line, config.row_stride)
-    unit = (position.rank * config.unit_tiles + unit_tile) * TILE + 2 * pair
-    row_group = split_index(position.group, problem.directions)[0]
-    group_row, summed_row = row_group * config.rows, row_group * config.row_stride + first_row
+    group_row = position.row_group * config.rows
+    summed_row = position.weight_set * config.summed_rows + position.row_group * config.row_stride
 
     def tile(row: Value) -> ThreadTile:
-        present = (unit_tile < config.unit_tiles) & (row < config.rows)
-        valid = present & (group_row + row < problem.batch) & (unit < problem.width)
-        place = unit_tile, row, pair, all_present or present, valid, unit, group_row + row
-        return ThreadTile(gpu, config, position.direction, *place, summed_row)
+        exists = (unit_tile < config.unit_tiles) & (row < config.rows)
+        in_batch, present = exists & (group_row + row < problem.batch), all_present or exists
+        units = {ROW: Units(0, present, in_batch)}
+        for width in problem.widths:
+            tiles = config.tiles(width)
+            first = (position.rank * tiles + unit_tile) * TILE + 2 * pair
+            owned, stored = present, in_batch & (first < padded_width(width, problem.alignment))
+            if tiles < config.unit_tiles:
+                owned, stored = (unit_tile < tiles) & owned, (unit_tile < tiles) & stored
+            units[width] = Units(first, owned, stored)
+        rows = position.weight_set * problem.batch + group_row + row, summed_row + first_row
+        return ThreadTile(gpu, config, position, unit_tile, row, pair, present, units, *rows)
 
     return [tile(first_row + index * config.row_stride) for index in range(config.rows_per_thread)]
 
 
-def time_order(tile: ThreadTile, descending: Sequence[bool], steps: int) -> tuple[Value, Value]:
-    """The time at which a tile starts, and its stride, given which directions descend."""
-    down = jnp.where(tile.direction == 0, descending[0], descending[-1])
-    return jnp.where(down, steps - 1, 0), jnp.where(down, -1, 1)
+class Clock:
+    """Which row of a `[B, T, ...]` array a tile's steps have."""
+
+    def __init__(self, tile: ThreadTile, descending: Sequence[bool], steps: int) -> None:
+        """`descending` says for each direction whether it goes from the last step to the first."""
+        first_direction = tile.position.side < tile.config.problem.sides // len(descending)
+        down = jnp.where(first_direction, descending[0], descending[-1])
+        self.steps = steps
+        self._first, self._stride = jnp.where(down, steps - 1, 0), jnp.where(down, -1, 1)
+
+    def row(self, tile: ThreadTile, step: Value | int) -> Value:
+        return tile.batch_row * self.steps + self._first + step * self._stride

@@ -1,69 +1,189 @@
-"""What the forward and backward kernels ask of a schedule: to take their threads through time."""
+"""One thread's way through all the steps of a program, with its values in registers."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from pallas_kernels.recurrence.pairs import Pair
-from pallas_kernels.recurrence.thread_tile import ThreadTile
-from pallas_kernels.simt import Buffer, Machine, Value
+import jax.numpy as jnp
+
+from pallas_kernels.recurrence.evaluation import Share
+from pallas_kernels.recurrence.expression import Node, ancestors
+from pallas_kernels.recurrence.prefetch import Prefetcher
+from pallas_kernels.recurrence.program import Slot, nodes_of, slots
+from pallas_kernels.recurrence.thread_tile import Clock, ThreadTile
+from pallas_kernels.recurrence.timetable import Timetable
+from pallas_kernels.recurrence.values import Memory, ThreadProgram, Values, accumulate, zeros
+from pallas_kernels.simt import Machine, Shared, Value
+
+Result = TypeVar("Result")
 
 
-class Arrays(NamedTuple):
-    """A kernel's pytrees of arrays, by how it uses them. In a kernel, they hold buffers.
+class StageRunner(Protocol):
+    """One thread's part in a stage."""
+
+    def send(self, step: Value, tile: ThreadTile, values: Mapping[Node, Share]) -> Any:
+        """Gives the stage a tile's operands. The result is for `receive`."""
+
+    def exchange(self, step: Value, meanwhile: Callable[[], Result]) -> Result:
+        """Works on what was sent, and calls `meanwhile` where threads would wait the longest."""
+
+    def receive(self, step: Value, tile: ThreadTile, sent: Any) -> dict[Node, Share]:
+        """A tile's results."""
+
+    def drain(self, step: Value) -> None:
+        """Waits until the block may exit, after operands were sent for a step that isn't taken."""
+
+
+class _TileState(NamedTuple):
+    """What a tile carries from one step to the next.
 
     Attributes:
-        read: Are only read.
-        rewritten: Are read and then written, in place.
-        written: Start undefined, so a launch is given only their types.
-        initial: What the tiles carry into the first step. None stands for zeros.
-        final: What they carry out of the last. A launch is given only the types.
+        values, sent: What is known of the next step, whose first stage has its operands.
+        late: What the last stage gave that is yet to be written.
+        totals: The sums so far.
     """
 
-    read: Any
-    rewritten: Any
-    written: Any
-    initial: Any
-    final: Any
+    values: Values
+    sent: Any
+    late: list[Share]
+    totals: list[Share]
 
 
-class Step(NamedTuple):
-    """What a tile's step leaves: its carry, the next matmul's operands, each target's slices."""
+class _Prepared(NamedTuple):
+    """What a tile did while a stage was under way: for this step, and `ahead` for the next."""
 
-    carry: Any
-    operands: Sequence[Pair]
-    results: list[list[Pair]]
-
-
-Prepare = Callable[[Value, Value, list[list[Pair]]], Any]
-Advance = Callable[[int, Any, Any, list[Pair]], Step]
+    values: Values
+    ahead: Values
+    totals: list[Share]
 
 
-class TimeLoop(Protocol):
-    """One thread's tiles, and their way through time."""
+class TimeLoop:
+    """The loop of one thread. `active` says whether its warp has any tiles."""
 
-    tiles: list[ThreadTile]
-
-    def run(
+    def __init__(
         self,
-        carries: list[Any],
-        first_operands: Sequence[Sequence[Pair]],
-        prepare: Prepare,
-        advance: Advance,
-        targets: Sequence[Buffer],
-    ) -> list[Any]:
-        """Takes every tile through this launch's steps, and returns their carries.
+        gpu: Machine,
+        timetable: Timetable,
+        tiles: Sequence[ThreadTile],
+        clock: Clock,
+        memory: Memory,
+        ring: Shared,
+        active: Value | bool,
+    ) -> None:
+        self.gpu, self.timetable, self.clock, self.active = gpu, timetable, clock, active
+        self.program = program = timetable.program
+        self.threads = ThreadProgram.of_tiles(gpu, program, tiles, memory)
+        read_ahead = set(ancestors(timetable.ahead))
+        leads = {slot: int(slot.node in read_ahead) for slot in program.streamed}
+        self.prefetcher = Prefetcher(gpu, ring, tiles, clock, memory.read, leads)
+        self.totals, self.late = slots(program.totals), timetable.due(len(program.stages))
 
-        Args:
-            carries: What each tile starts with.
-            first_operands: What each tile gives to the first matmul.
-            prepare: Does what it can with a step's index, flags and inputs.
-            advance: Finishes a step, from a tile's index, its carry, what was prepared, and the
-                matmul's result.
-            targets: The `[B, T, ...]` arrays that results go to.
-        """
+    def run(self, stages: Sequence[StageRunner]) -> None:
+        """Takes every step, and stores the carries and the totals."""
+        gpu, steps = self.gpu, self.clock.steps
+
+        def start(thread: ThreadProgram) -> _TileState:
+            read = functools.partial(thread.read, row=self.clock.row(thread.tile, 0))
+            values = thread.compute(self.timetable.ahead, thread.load_carries(), read)
+            late, totals = (list(map(zeros, each)) for each in (self.late, self.totals))
+            return _TileState(*self._begin(stages[0], jnp.int32(0), thread, values), late, totals)
+
+        def take_step(step: Value, states: list[_TileState]) -> list[_TileState]:
+            for index in range(len(stages)):
+                states = self._take_stage(stages, index, step, states)
+            return states
+
+        states = gpu.when(self.active, lambda: list(map(start, self.threads)))
+        states = gpu.loop(steps, take_step, states)
+        totals = []
+        for thread, state in zip(self.threads, states, strict=True):
+            totals.append(self._write(thread, steps - 1, self.late, state.late, state.totals))
+            thread.store_carries([state.values[node] for node in nodes_of(self.program.carries)])
+        ThreadProgram.store_totals(self.threads, self.totals, totals)
+        stages[0].drain(jnp.int32(steps))
+
+    def _begin(
+        self, stage: StageRunner, step: Value, thread: ThreadProgram, values: Values
+    ) -> tuple[Values, Any]:
+        """Sends the first stage its operands, from a step's carries and what was done ahead."""
+        values = thread.compute(self.program.stages[0].operands, values)
+        kept = nodes_of(self.program.carries) + self.timetable.still_needed(
+            values, sent=1, written=0
+        )
+        return _only(values, kept), stage.send(step, thread.tile, values)
+
+    def _take_stage(
+        self, stages: Sequence[StageRunner], index: int, step: Value, states: list[_TileState]
+    ) -> list[_TileState]:
+        gpu, timetable, last = self.gpu, self.timetable, index == len(stages) - 1
+        prepare = functools.partial(self._prepare, index, step, states)
+        prepared = stages[index].exchange(step, lambda: gpu.when(self.active, prepare))
+        known = [{**s.values, **p.values} for s, p in zip(states, prepared, strict=True)]
+
+        def go_on(number: int) -> tuple[Values, Any, list[Share]]:
+            thread = self.threads[number]
+            received = stages[index].receive(step, thread.tile, states[number].sent)
+            values = thread.compute(timetable.after(index), known[number] | received)
+            if last:
+                start = thread.next_carries(values) | dict(prepared[number].ahead)
+                late = [thread.share(values, slot) for slot in self.late]
+                return *self._begin(stages[0], step + 1, thread, start), late
+            needed = timetable.still_needed(values, sent=index + 2, written=index + 1)
+            new = _only(values, (node for node in needed if node not in known[number]))
+            return new, stages[index + 1].send(step, thread.tile, values), []
+
+        taken = gpu.when(self.active, lambda: list(map(go_on, range(len(states)))))
+        return [
+            _TileState(values if last else {**old, **values}, sent, late, own.totals)
+            for old, own, (values, sent, late) in zip(known, prepared, taken, strict=True)
+        ]
+
+    def _prepare(self, index: int, step: Value, states: list[_TileState]) -> list[_Prepared]:
+        """The work while a stage is under way. Reads come first, and writes last."""
+        timetable, prefetcher = self.timetable, self.prefetcher
+        ahead = timetable.ahead if index == len(self.program.stages) - 1 else []
+        if index == 0:
+            prefetcher.wait()
+        computed = []
+        for number, (thread, state) in enumerate(zip(self.threads, states, strict=True)):
+            read = functools.partial(prefetcher.read, step, number)
+            now = thread.compute(timetable.during(index), state.values, read)
+            computed.append((now, thread.compute(ahead, {}, read)))
+        if index == 0:
+            prefetcher.refill(step)
+
+        prepared, due = [], timetable.due(index)
+        for thread, state, (now, early) in zip(self.threads, states, computed, strict=True):
+            totals = state.totals
+            if index == 0:
+                totals = self._write(thread, step - 1, self.late, state.late, totals, step > 0)
+            totals = self._write(thread, step, due, [now[slot.node] for slot in due], totals)
+            needed = timetable.still_needed(now, sent=index + 1, written=index + 1)
+            new = _only(now, (node for node in needed if node not in state.values))
+            kept = _only(early, timetable.still_needed(early, sent=0, written=0))
+            prepared.append(_Prepared(new, kept, totals))
+        return prepared
+
+    def _write(
+        self,
+        thread: ThreadProgram,
+        step: Value | int,
+        due: Sequence[Slot],
+        shares: Sequence[Share],
+        totals: list[Share],
+        where: Value | bool = True,
+    ) -> list[Share]:
+        """Stores those of the slots that are results, and adds the others to their totals."""
+        row, given = self.clock.row(thread.tile, step), dict(zip(due, shares, strict=True))
+        for slot in (slot for slot in due if slot not in self.totals):
+            thread.write(slot, row, given[slot], where)
+        return [
+            accumulate(total, given[slot]) if slot in given else total
+            for slot, total in zip(self.totals, totals, strict=True)
+        ]
 
 
-# Starts a loop from the arrays that each step reads, the flags, and whether each direction goes
-# from the last step to the first.
-Begin = Callable[[Sequence[Buffer], Buffer | None, Sequence[bool]], TimeLoop]
-Kernel = Callable[[Machine, Begin, Arrays], None]
+def _only(values: Values, nodes: Iterable[Node]) -> Values:
+    """A pytree, though nodes can't be sorted."""
+    return OrderedDict((node, values[node]) for node in nodes)

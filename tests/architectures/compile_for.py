@@ -21,7 +21,7 @@ from jrnn import _platform
 from pallas_kernels.recurrence.planner import fastest, use_planner
 from pallas_kernels.recurrence.schedules import SCHEDULES
 from pallas_kernels.target import GPUS, TARGETS
-from tests.kernels.test_gate_functions import XS, values_and_slopes
+from tests.kernels.test_elementwise import XS, values_and_slopes
 
 # B and H, where the weights press on registers and shared memory.
 SIZES = {
@@ -71,9 +71,7 @@ def absent_device(name):
     return topology.devices[0]
 
 
-def recurrence(kind, dtype):
-    batch, hidden = SIZES[kind.name]
-    cell = jrnn.LSTMCell(hidden)
+def recurrence(cell, batch, dtype):
     params = jax.eval_shape(lambda: cell.init(jax.random.key(0), 8, dtype=dtype))
 
     def loss(params, xs, lengths):
@@ -125,8 +123,14 @@ def main(name):
         dtypes = ["float32", "bfloat16"] if target.multiplies("float32") else ["float16"]
         for kind in SCHEDULES:
             for dtype in dtypes if kind.name != "cluster" or target.max_cluster > 1 else []:
+                batch, hidden = SIZES[kind.name]
                 with use_planner(functools.partial(fastest, kinds=(kind,))):
-                    build(f"{kind.name} {dtype}", *recurrence(kind, jnp.dtype(dtype)))
+                    build(f"{kind.name} {dtype}", *recurrence(jrnn.LSTMCell(hidden), batch, dtype))
+        with jax.default_matmul_precision(
+            "highest"
+        ):  # reductions, and products without tensor cores
+            cell = jrnn.GRUCell(128, reset_after=False, layer_norm=True)
+            build("stages", *recurrence(cell, 8, "float32"))
         for labels, dtype in [(200, "bfloat16"), (1000, "float16"), (31_759, "float32")]:
             build(f"ctc {labels}", *ctc(labels, jnp.dtype(dtype)))
         build("ctc alignment", *alignment(180_000, 50_000))

@@ -29,7 +29,13 @@ def test_every_kernel_compiles(name):
     schedules = {kind.name for kind in SCHEDULES}
     if TARGETS[name].max_cluster == 1:
         schedules.remove("cluster")
-    assert {case.split()[0] for case in reports} == {*schedules, "ctc", "gate", "transducer"}
+    assert {case.split()[0] for case in reports} == {
+        *schedules,
+        "ctc",
+        "gate",
+        "stages",
+        "transducer",
+    }
     major, minor = GPUS[name][0]
     for case, report in reports.items():
         assert set(re.findall(r"for 'sm_(\d+)", report)) == {f"{major}{minor}"}, case

@@ -95,25 +95,26 @@ def test_unit_params_are_kept_in_params():
 
 
 @pytest.mark.parametrize(
-    "cell", [MinimalCell(4), TraceCell(4)], ids=lambda cell: type(cell).__name__
+    "cell",
+    [
+        MinimalCell(4),
+        TraceCell(4),
+        Doubled(4),
+        DirectionCell(4),
+        jrnn.LSTMCell(4, projection_size=2, layer_norm=True),
+        jrnn.GRUCell(4, reset_after=False, layer_norm=True),
+        jrnn.LMUCell(4, order=2, theta=5),
+        jrnn.SLSTMCell(4, num_heads=2),
+        jrnn.AllStates(jrnn.MinGRUCell(4)),
+    ],
+    ids=lambda cell: type(cell).__name__,
 )
-def test_a_gated_cell_gets_the_kernel(cell, kernels):
+def test_a_cell_gets_the_kernel(cell, kernels):
     assert decision(cell).implementation == "pallas"
 
 
-@pytest.mark.parametrize(
-    "cell",
-    [
-        Doubled(4),
-        jrnn.LSTMCell(4, projection_size=2),
-        jrnn.LSTMCell(4, projection_size=4),
-        jrnn.LSTMCell(4, layer_norm=True),
-        jrnn.GRUCell(4, layer_norm=True),
-        jrnn.GRUCell(4, reset_after=False),
-    ],
-)
-def test_a_gated_cell_that_loses_the_kernel_says_why(cell, kernels):
-    reason = "more than two matmuls"
+def test_a_gated_cell_that_loses_the_kernel_says_why(kernels):
+    cell, reason = jrnn.ElmanCell(4, activation=jnp.sort), "uses `sort`"
     assert reason in decision(cell).reason
     params = random_params(cell, 3)
     with pytest.warns(jrnn.FallbackWarning, match=reason):
@@ -122,11 +123,13 @@ def test_a_gated_cell_that_loses_the_kernel_says_why(cell, kernels):
         jrnn.run(cell, params, XS, implementation="pallas")
 
 
-@pytest.mark.parametrize("cell", [DirectionCell(4), jrnn.LMUCell(4, order=2, theta=5)])
-def test_other_cells_take_scan_without_a_warning(cell, kernels):
-    assert "not a GatedCell" in decision(cell).reason
-    params = random_params(cell, 3)
-    jax.eval_shape(lambda: jrnn.run(cell, params, XS))
+def test_other_cells_take_scan_without_a_warning(kernels):
+    class Sorting(DirectionCell):
+        def step(self, params, state, x):
+            return super().step(params, jnp.sort(state), x)
+
+    assert "uses `sort`" in decision(Sorting(4)).reason
+    jax.eval_shape(lambda: jrnn.run(Sorting(4), random_params(Sorting(4), 3), XS))
 
 
 def test_an_overridden_step_is_what_runs():

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import random
+import re
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,8 @@ from jax import lax, nn
 
 import jrnn
 from jrnn import _platform
-from tests.kernels.test_gate_functions import as_float, as_int, with_backward, with_tangent
+from tests.kernels.test_elementwise import as_float, as_int
+from tests.kernels.test_tracing import with_backward, with_tangent
 from tests.recurrence.helpers import TraceCell, TraceState, differentiator, normal, random_params
 from tests.support import assert_close, tolerance
 
@@ -49,6 +51,9 @@ SMOOTH = [
     lambda x, y: (x.T * y.T).T,
     lambda x, y: (x.ravel() - y[..., None].sum(-1).ravel()).reshape(x.shape),
     jax.checkpoint(lambda x, y: jnp.tanh(x + y) / x.shape[-1]),
+    lambda x, y: x - y.mean(-1, keepdims=True),
+    lambda x, y: jax.vmap(lambda a, b: a * jnp.tanh(b.sum()))(x, y),
+    lambda x, y: x * np.full(x.shape, 0.7, "f4") + y,
 ]
 BRANCHING = [
     lambda x, y: jnp.where(x > y, x, 0.5 * y),
@@ -59,11 +64,9 @@ BRANCHING = [
     jax.vmap(jax.vmap(lambda a, b: lax.cond(a > 0, jnp.add, jnp.multiply, a, b))),
 ]
 MIXING = [
-    lambda x, y: x - y.mean(-1, keepdims=True),
     lambda x, y: x * y.max(0, keepdims=True),
     lambda x, y: x + y.T,
     lambda x, y: x + y / len(y),
-    lambda x, y: jax.vmap(lambda a, b: a * b.sum())(x, y),
     lambda x, y: with_backward(clip_norm)(x) + y,
     lambda x, y: with_backward(lambda x, g: g / g.shape[0])(x) + y,
     lambda x, y: with_backward(lambda x, g: g.T)(x) + y,
@@ -149,7 +152,7 @@ def decide(cell, batch=BATCH):
 def test_a_random_function_that_mixes_goes_to_scan(seed, kernels):
     decision = decide(draw_cell(seed, SMOOTH, BRANCHING, [MIXING[seed]]))
     assert decision.implementation == "scan"
-    assert "mixes units" in decision.reason or "batch size" in decision.reason
+    assert re.search("mixes|batch size|shape", decision.reason)
 
 
 def test_a_derivative_that_sums_gets_scans_gradient(kernels):
@@ -190,9 +193,9 @@ def substeps(count):
         (jnp.round, "the fused kernel applies"),
         (substeps(400), "the fused kernel applies"),
         (asserting(lambda x: len(x) == BATCH), "traced for the kernel (AssertionError)"),
-        (lambda x: {BATCH: x}[len(x)], "KeyError: 5"),
+        (lambda x: {BATCH: x}[len(x)], "KeyError: 1"),
         (with_backward(lambda x, g: 1 / 0), "ZeroDivisionError"),
-        (lambda x: lax.while_loop(lambda y: y.max() > 1, lambda y: y / 2, x), "`while`"),
+        (lambda x: lax.fori_loop(0, 3, lambda _, y: y / 2, x), "`scan`"),
     ],
 )
 def test_probing_a_function_never_crashes(activation, reason, kernels):
@@ -200,7 +203,7 @@ def test_probing_a_function_never_crashes(activation, reason, kernels):
 
 
 def test_a_function_is_traced_for_the_batch_that_it_is_given(kernels):
-    cell = jrnn.ElmanCell(UNITS, activation=lambda x: x if len(x) < 100 else nn.softmax(x))
+    cell = jrnn.ElmanCell(UNITS, activation=lambda x: x if len(x) < 100 else -x)
     assert [decide(cell, batch).implementation for batch in (4, 100)] == ["pallas", "scan"]
 
 
@@ -225,5 +228,5 @@ class FactorCell(jrnn.GatedCell):
         return Factors(nn.sigmoid(from_hidden[0]), state.memory + from_input[0])
 
 
-def test_a_state_that_computes_its_h_goes_to_scan(kernels):
-    assert "computes h" in decide(FactorCell(UNITS)).reason
+def test_a_state_may_compute_its_h(kernels):
+    assert_kernel_equals_scan(FactorCell(UNITS), "float32", exact_matmuls=False)

@@ -86,7 +86,8 @@ def check(layer, arguments, arrays, **options):
 def runs_on(target, name):
     """Whether a target has what a case of `FORCED` needs."""
     has_clusters = target.max_cluster > 1
-    return target.multiplies(FORCED[name][2]) and (has_clusters or not name.startswith("cluster"))
+    has_type = FORCED[name][2] != "bfloat16" or target.multiplies("bfloat16")
+    return has_type and (has_clusters or not name.startswith("cluster"))
 
 
 def check_forced(name):
@@ -98,7 +99,7 @@ def check_forced(name):
             check(layer, *problem)
             assert asked == {False, True}
         else:
-            with pytest.raises(ValueError, match=r"doesn't fit its target|take float16"):
+            with pytest.raises(ValueError, match=r"doesn't fit its target|not bfloat16"):
                 check(layer, *problem)
 
 
@@ -148,7 +149,8 @@ def test_each_schedule_lowers_for_cuda(name, monkeypatch):
     arguments, arrays = random_problem(layer, batch, 11, 3, dtype)
     with pin_target(TARGETS["H100"]), use_planner(planner_for(name.split()[0], fields)):
         traced = differentiator(layer, implementation="pallas").trace(*arguments, **arrays)
-        assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") == 2
+        kernels = traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu")
+    assert kernels == (4 if name.startswith("step") else 2)  # a first step has a kernel of its own
 
 
 class SpikingCell(jrnn.GatedCell):

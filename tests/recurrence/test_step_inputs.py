@@ -44,7 +44,7 @@ class Reader(jrnn.Cell):
 
     def step(self, params, h, x, *, extras, context):
         noise = jax.vmap(lambda key: jax.random.uniform(key, (H,), jnp.float32))(extras["key"])
-        recalled = jnp.einsum("bh,bsh,bsk->bk", h, context["memory"], context["memory"])
+        recalled = h * jnp.einsum("bsh,bsk->bk", context["memory"], context["memory"])
         total = jnp.concatenate([x.astype(h.dtype), recalled], -1) @ params["kernel"]
         total /= context["count"][:, None].astype(h.dtype)
         h = jnp.tanh(total + noise.astype(h.dtype)) * jnp.log(extras["gap"])[:, None]
@@ -77,8 +77,11 @@ def reader_truth(reverse=False):
     return truth(READER, reader_arguments(), reverse=reverse)
 
 
-def on_scan(layer, **options):
-    return functools.partial(jrnn.run, layer, implementation="scan", **options)
+def on(implementation, layer, **options):
+    return functools.partial(jrnn.run, layer, implementation=implementation, **options)
+
+
+on_scan = functools.partial(on, "scan")
 
 
 def differentiated(function):
@@ -98,8 +101,8 @@ def shapes_of(function, *arguments, **arrays):
         slow({"reverse": True, "checkpoint_every": 3}),
     ],
 )
-def test_values_and_gradients_with_nan_in_the_padding(options):
-    result = differentiated(on_scan(READER, **options))(reader_arguments())
+def test_values_and_gradients_with_nan_in_the_padding(options, implementation):
+    result = differentiated(on(implementation, READER, **options))(reader_arguments())
     assert_close(result, reader_truth("reverse" in options))
 
 
@@ -132,9 +135,9 @@ def test_time_major_with_two_batch_axes():
 
 
 @pytest.mark.slow
-def test_vmap_over_rows_with_no_batch_axis():
+def test_vmap_over_rows_with_no_batch_axis(implementation):
     def run(params, **rows):
-        return jax.vmap(functools.partial(on_scan(READER), params))(**rows)
+        return jax.vmap(functools.partial(on(implementation, READER), params))(**rows)
 
     assert_close(differentiated(run)(reader_arguments()), reader_truth())
 
@@ -143,13 +146,13 @@ def test_vmap_over_rows_with_no_batch_axis():
 @pytest.mark.parametrize(
     ("mode", "every"), [("explicit", None), ("explicit", 2), ("auto", None), ("shard_map", 2)]
 )
-def test_a_sharded_batch(mode, every):
+def test_a_sharded_batch(mode, every, implementation):
     mesh = mesh_of(AxisType.Auto if mode == "auto" else AxisType.Explicit)
     place = functools.partial(jax.device_put, device=NamedSharding(mesh, P("data")))
     arguments = by_row(place, reader_arguments())
 
     def on_rows(params, rows):
-        return on_scan(READER, checkpoint_every=every)(params, **rows)
+        return on(implementation, READER, checkpoint_every=every)(params, **rows)
 
     if mode == "shard_map":
         on_rows = jax.shard_map(on_rows, mesh=mesh, in_specs=(P(), P("data")), out_specs=P("data"))
@@ -188,11 +191,13 @@ def test_no_rows_or_no_steps(index):
 @pytest.mark.parametrize(
     ("merge", "backward"), [slow("concat", None), slow("mean", None), slow("concat", "other")]
 )
-def test_two_directions_are_merged_leaf_by_leaf(merge, backward):
+def test_two_directions_are_merged_leaf_by_leaf(merge, backward, implementation):
     other = type("Other", (Reader,), {})() if backward else None
     arguments = reader_arguments()
     arguments |= {name: (arguments[name],) * 2 for name in ("params", "state", "reset_state")}
-    result = jax.jit(on_scan(jrnn.Bidirectional(READER, merge=merge, backward=other)))(**arguments)
+    result = jax.jit(on(implementation, jrnn.Bidirectional(READER, merge=merge, backward=other)))(
+        **arguments
+    )
     states, ys = zip(reader_truth()[0], reader_truth(True)[0], strict=True)
 
     def join(a, b):
@@ -310,12 +315,15 @@ class Passing(jrnn.LSTMCell):
 
 
 @pytest.mark.slow
-def test_recurrent_dropout_reaches_a_wrapped_cell_and_a_step_that_names_its_mask():
+def test_recurrent_dropout_reaches_a_wrapped_cell_and_a_step_that_names_its_mask(implementation):
     cell = jrnn.LSTMCell(H, recurrent_dropout=0.5)
     params, key = random_params(cell, D), jax.random.key(0)
-    _, expected = on_scan(cell)(params, XS, dropout_key=key)
+    _, expected = on(implementation, cell)(params, XS, dropout_key=key)
     assert not np.allclose(expected, reference.run(cell, params, XS)[1], atol=0.01)
-    assert_close(on_scan(jrnn.AllStates(cell))(params, XS, dropout_key=key)[1].h, expected)
     assert_close(
-        on_scan(Passing(H, recurrent_dropout=0.5))(params, XS, dropout_key=key)[1], expected
+        on(implementation, jrnn.AllStates(cell))(params, XS, dropout_key=key)[1].h, expected
+    )
+    assert_close(
+        on(implementation, Passing(H, recurrent_dropout=0.5))(params, XS, dropout_key=key)[1],
+        expected,
     )

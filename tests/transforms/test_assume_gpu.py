@@ -31,12 +31,12 @@ def test_explain_answers_for_that_gpu_on_any_machine(name, monkeypatch):
         assert explained() == explained(implementation="pallas") == ["pallas", "pallas"]
 
 
-def test_a_t4_takes_the_loss_and_float16_layers():
+def test_a_t4_takes_the_loss_and_all_layers_but_those_in_bfloat16():
     with jrnn.assume_gpu("T4"):
-        assert explained(dtype="float16") == ["pallas", "pallas"]
-        assert explained() == explained(dtype="bfloat16") == ["scan", "pallas"]
-        with pytest.raises(jrnn.UnsupportedError, match="take float16, not float32"):
-            explained(implementation="pallas")
+        assert explained() == explained(dtype="float16") == ["pallas", "pallas"]
+        assert explained(dtype="bfloat16") == ["scan", "pallas"]
+        with pytest.raises(jrnn.UnsupportedError, match="not bfloat16"):
+            explained(dtype="bfloat16", implementation="pallas")
 
 
 def test_without_a_gpu_calls_run_as_outside():

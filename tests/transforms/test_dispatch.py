@@ -16,7 +16,7 @@ from jrnn import _dispatch
 from pallas_kernels import target
 from tests.transforms.table import mesh_of
 
-CELL = jrnn.LSTMCell(4)
+CELL, SORTING = jrnn.LSTMCell(4), jrnn.ElmanCell(4, activation=jnp.sort)
 XS = np.ones((2, 5, 3), np.float32)
 LABELS = np.ones((2, 1), np.int32)
 
@@ -119,9 +119,9 @@ def test_an_unknown_implementation_is_refused():
 
 
 def test_one_cause_gives_one_warning_at_the_callers_line(kernels):
-    layer = jrnn.Stack([jrnn.Bidirectional(jrnn.LSTMCell(4, layer_norm=True))] * 2)
+    layer = jrnn.Stack([jrnn.Bidirectional(SORTING)] * 2)
     for _ in range(2):
-        with pytest.warns(jrnn.FallbackWarning, match="layer_norm") as caught:
+        with pytest.warns(jrnn.FallbackWarning, match="`sort`") as caught:
             trace_run(layer)
         assert [warning.filename for warning in caught] == [__file__]
 
@@ -152,11 +152,39 @@ def test_explain_gives_distinct_decisions_in_order(implementation):
 
 
 def test_explain_prints_a_line_a_decision_and_never_warns(kernels):
-    layer = jrnn.Stack([CELL, jrnn.LSTMCell(4, layer_norm=True)])
+    layer = jrnn.Stack([CELL, SORTING])
     fused, plain = str(jrnn.explain(jrnn.run, layer, abstract_params(layer), XS)).splitlines()
     assert fused == "run of LSTMCell(hidden_size=4) on (2, 5, 3): pallas (the fused kernel applies)"
     assert ": scan (" in plain
-    assert "more than two matmuls" in plain.split(": scan")[1]
+    assert "`sort`" in plain.split(": scan")[1]
+
+
+@pytest.mark.parametrize(
+    ("seeds", "steps", "hidden", "requested", "expected"),
+    [
+        (1, 1, 64, None, "pallas"),
+        (4, 1, 64, None, "pallas"),
+        (64, 1, 64, None, "scan"),
+        (64, 2, 64, None, "pallas"),
+        (64, 1, 64, "pallas", "pallas"),
+        (1, 1, 512, None, "scan"),
+    ],
+)
+def test_one_step_with_many_weights_takes_scan(kernels, seeds, steps, hidden, requested, expected):
+    """`vmap` comes to the call only after the inner `jit` has traced it, and nothing warns."""
+    cell = jrnn.GRUCell(hidden)
+    params = jax.tree.map(lambda x: x.update(shape=(seeds, *x.shape)), abstract_params(cell))
+
+    @jax.jit
+    def loss(params):
+        return jrnn.run(cell, params, XS[:, :steps], implementation=requested)[1].sum()
+
+    function = jax.vmap(jax.grad(loss) if seeds == 64 and expected == "scan" else loss)
+    (decision,) = jrnn.explain(function, params)
+    assert decision.implementation == expected
+    assert ("is faster" in decision.reason) == (expected == "scan")
+    program = jax.jit(function).lower(params).as_text(debug_info=True)
+    assert ("jrnn_reference" in program or "jrnn_" not in program) == (expected == "scan")
 
 
 def test_explain_sees_through_a_warm_jit_and_leaves_it_warm():

@@ -2,15 +2,33 @@
 
 import abc
 import dataclasses
-from collections.abc import Iterator
-from typing import ClassVar, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 
 from pallas_kernels.recurrence.config import Config
 from pallas_kernels.recurrence.problem import Problem
-from pallas_kernels.recurrence.time_loop import Arrays, Kernel
+from pallas_kernels.recurrence.program import Port, Program
 from pallas_kernels.simt import Grid
+
+Arrays = Mapping[str, jax.Array]
+
+
+class Call(NamedTuple):
+    """What a pass is given. Every array has the sets of weights as its first axis.
+
+    Attributes:
+        arrays: By the names of the ports that the program reads.
+        weights: By the names of its products, `[sets, sides, inner, outer]`.
+        descending: For each direction, whether it goes from the last step to the first.
+    """
+
+    program: Program
+    arrays: Arrays
+    weights: Arrays
+    steps: int
+    descending: Sequence[bool]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,10 +54,8 @@ class Schedule(abc.ABC):
         """About how long a step of the whole batch takes. See `costs.py`."""
 
     @abc.abstractmethod
-    def launch(
-        self, kernel: Kernel, recurrent_kernel: jax.Array, steps: int, arrays: Arrays
-    ) -> Arrays:
-        """Takes `steps` matmuls by the `[directions, H, gates, H]` weights, each before a step."""
+    def launch(self, call: Call) -> Arrays:
+        """The program's results, last carries and totals, by their ports' names."""
 
     def fits(self) -> bool:
         """Whether the target can launch it, and keep all blocks that wait for others resident."""
@@ -50,3 +66,22 @@ class Schedule(abc.ABC):
         name = "recurrence_backward" if config.problem.backward else "recurrence_forward"
         blocks = config.block_groups * config.blocks
         return Grid(name, blocks, config.threads, shared_words, cluster)
+
+    def _types(
+        self, program: Program, ports: Sequence[Port], *rows: int
+    ) -> dict[str, jax.ShapeDtypeStruct]:
+        """The arrays of some ports, with these axes between the sets and the columns."""
+        problem = self.config.problem
+
+        def shape(port: Port) -> tuple[int, ...]:
+            columns = program.columns(port.widths)
+            if port.sides_first:
+                return problem.sets * problem.sides, *rows, columns
+            return problem.sets, *rows, problem.sides * columns
+
+        return {port.name: jax.ShapeDtypeStruct(shape(port), port.dtype) for port in ports}
+
+    def _new_results(self, call: Call) -> dict[str, jax.ShapeDtypeStruct]:
+        """The results that aren't written over a stream."""
+        ports = [port for port in call.program.results if port.name not in call.program.in_place]
+        return self._types(call.program, ports, self.config.problem.batch, call.steps)

@@ -1,14 +1,15 @@
 """The block schedule: one block has all the weights, and h never leaves its shared memory."""
 
+from pallas_kernels.recurrence.config import Channel
 from pallas_kernels.recurrence.exchange import Exchange, LocalExchange
+from pallas_kernels.recurrence.schedules.block_group import BlockGroupSchedule
 from pallas_kernels.recurrence.schedules.persistent import Workspace
-from pallas_kernels.recurrence.schedules.tensor_core import TensorCoreSchedule
 from pallas_kernels.recurrence.thread_tile import Position
-from pallas_kernels.simt import Machine
+from pallas_kernels.simt import Machine, Shared
 from pallas_kernels.target import Target
 
 
-class BlockSchedule(TensorCoreSchedule):
+class BlockSchedule(BlockGroupSchedule):
     name = "block"
     unhidden_share = 0.4
 
@@ -16,10 +17,16 @@ class BlockSchedule(TensorCoreSchedule):
     def group_sizes(cls, target: Target) -> range:
         return range(1, 2)
 
-    def _exchange_nanoseconds(self) -> float:
+    def _exchange_nanoseconds(self, channel: Channel) -> float:
         return 0.0
 
-    def _open_exchange(
-        self, gpu: Machine, region: str, position: Position, workspace: Workspace
+    def _open_channel(
+        self,
+        gpu: Machine,
+        channel: Channel,
+        inboxes: Shared,
+        buffers: int,
+        position: Position,
+        workspace: Workspace,
     ) -> Exchange:
-        return LocalExchange(gpu, self.memory[region], self.config.exchanged_words)
+        return LocalExchange(gpu, inboxes, channel.words, buffers)

@@ -1,18 +1,20 @@
 """The cluster schedule: threads write straight into the shared memory of their cluster's blocks."""
 
+import functools
 from collections.abc import Sequence
 
-from pallas_kernels.recurrence.config import Config
+from pallas_kernels.recurrence.config import Channel, Config, StageTiling
 from pallas_kernels.recurrence.exchange import Exchange
 from pallas_kernels.recurrence.schedules import costs
+from pallas_kernels.recurrence.schedules.block_group import BlockGroupSchedule
 from pallas_kernels.recurrence.schedules.persistent import Workspace
-from pallas_kernels.recurrence.schedules.tensor_core import TensorCoreSchedule
+from pallas_kernels.recurrence.stage import Exchanges
 from pallas_kernels.recurrence.thread_tile import Position
 from pallas_kernels.simt import Grid, Machine, Shared, Value
 from pallas_kernels.target import Target
 
 
-class ClusterSchedule(TensorCoreSchedule):
+class ClusterSchedule(BlockGroupSchedule):
     name = "cluster"
 
     @classmethod
@@ -31,63 +33,81 @@ class ClusterSchedule(TensorCoreSchedule):
         whole, rest = divmod(target.sms * 10 // 11, target.max_cluster)
         return max(1, whole * (target.max_cluster // blocks) + rest // blocks)
 
-    def _exchange_nanoseconds(self) -> float:
+    def _exchange_nanoseconds(self, channel: Channel) -> float:
         config = self.config
-        stores = config.blocks * config.rows_per_thread
-        if config.problem.backward:
-            stores = costs.result_tiles(config)
-        return costs.price(
-            self.name, {"latency": 1, "store": stores, "word": config.exchanged_words}
-        )
+        [stage] = [each for each in config.stages if channel in (each.gathered, each.scattered)]
+        slices = sum(len(each.product.inner) for each in stage.gathering)
+        stores = (config.blocks * slices + 2 * channel.has_reductions) * config.rows_per_thread
+        if channel.scatters:
+            stores = sum(map(costs.result_tiles, stage.scattering))
+        return costs.price(self.name, {"latency": 1, "store": stores, "word": channel.words})
+
+    def _buffers(self, stage: StageTiling) -> Exchanges:
+        # No barrier stops a warp whose sums are all for other blocks from reading its operands
+        # while the next are written. Nor a thread that has no operands from reading its partial
+        # sums.
+        widths = [width for each in stage.gathering for width in each.product.inner]
+        all_send = self.config.tiles(max(widths, default=0)) == self.config.unit_tiles
+        return Exchanges(2, 2, 1 if all_send else 2, 2)
 
     def _regions(self) -> dict[str, int]:
-        # Backward, operands need two buffers although they stay in the block: no barrier stops a
-        # warp whose sums are all for other blocks from reading them while the next are written.
-        config = self.config
-        return super()._regions() | {
-            "operands": 2 * config.operand_words,
-            "partials": (2 if config.problem.backward else 1) * config.partial_words,
-            "barriers": 4,
-        }
+        return super()._regions() | {"barriers": 4 * len(self.config.channels)}
 
-    def _open_exchange(
-        self, gpu: Machine, region: str, position: Position, workspace: Workspace
+    def _prepare_channels(self, gpu: Machine) -> None:
+        count = 2 * len(self.config.channels)
+        gpu.init_barrier(self.memory["barriers"] + 2 * gpu.thread, gpu.thread < count)
+        gpu.sync_cluster()
+
+    def _open_channel(
+        self,
+        gpu: Machine,
+        channel: Channel,
+        inboxes: Shared,
+        buffers: int,
+        position: Position,
+        workspace: Workspace,
     ) -> Exchange:
-        memory = self.memory
-        return ClusterExchange(gpu, self.config, position, memory[region], memory["barriers"])
+        barriers = self.memory["barriers"] + 4 * self.config.channels.index(channel)
+        return ClusterExchange(gpu, self.config, channel, inboxes, barriers)
+
+    def _close(self, gpu: Machine) -> None:
+        gpu.sync_cluster()
 
 
 class ClusterExchange(Exchange):
     """Each of a block's two inboxes has a barrier, which counts the words that arrive."""
 
     def __init__(
-        self, gpu: Machine, config: Config, position: Position, inboxes: Shared, barriers: Shared
+        self, gpu: Machine, config: Config, channel: Channel, inboxes: Shared, barriers: Shared
     ) -> None:
-        self.gpu, self.config, self.words = gpu, config, config.exchanged_words
-        self.inboxes, self.barriers = inboxes, barriers
-        self.message = position.rank * (self.words // config.blocks)
-        gpu.init_barrier(barriers + 2 * gpu.thread, gpu.thread < 2)
-        gpu.sync_cluster()
+        super().__init__(gpu, inboxes, channel.words, buffers=2)
+        self.blocks, self.barriers = config.blocks, barriers
+        # It must be a thread that can't run ahead: one that multiplies, or else one that reduces.
+        self.elected = gpu.thread == (config.threads - 1 if channel.has_products else 0)
 
-    def _buffer(self, step: Value) -> tuple[Shared, Shared]:
-        return self.inboxes + (step & 1) * self.words, self.barriers + (step & 1) * 2
+    def _barrier(self, step: Value) -> Shared:
+        return self.barriers + (step & 1) * 2
 
     def post(self, step: Value, to: Value | None, place: Shared, words: Sequence[Value]) -> None:
-        inbox, barrier = self._buffer(step)
-        for peer in range(self.config.blocks) if to is None else [to]:
-            self.gpu.st_async(peer, inbox + self.message + place, words, barrier)
+        target, barrier = self._buffer(step) + place, self._barrier(step)
+        for peer in range(self.blocks) if to is None else [to]:
+            self.gpu.st_async(peer, target, words, barrier)
+
+    def post_from_eight(
+        self, step: Value, lane: Value, place: Shared, words: Sequence[Value]
+    ) -> None:
+        for first in range(0, self.blocks, 8):
+            post = functools.partial(self.post, step, lane + first, place, words)
+            self.gpu.when(first + 8 <= self.blocks or lane < self.blocks - first, post)
 
     def send(self, step: Value) -> None:
-        elected = self.gpu.thread == self.config.threads - 1
-        self.gpu.expect_tx(self._buffer(step)[1], self.words, elected)
+        self.gpu.expect_tx(self._barrier(step), self.words, self.elected)
 
     def inbox(self, step: Value) -> Shared:
-        inbox, barrier = self._buffer(step)
-        self.gpu.wait(barrier, step >> 1)
-        return inbox
+        self.gpu.wait(self._barrier(step), step >> 1)
+        return self._buffer(step)
 
-    def close(self, step: Value) -> None:
-        if self.config.all_gathers:
-            self.send(step)
-            self.inbox(step)
-        self.gpu.sync_cluster()
+    def drain(self, step: Value) -> None:
+        self.gpu.sync_block()
+        self.send(step)
+        self.inbox(step)

@@ -1,8 +1,8 @@
 """The packet schedule: blocks write tagged packets to L2, and poll for those that they need.
 
 That takes no barrier between blocks, so small messages come in half the counter schedule's time.
-A packet holds a pair of units, so 16-bit messages grow to twice their size. A float32 pair gives
-its last bit to the tag.
+A packet holds one word, so messages grow to twice their size; or a pair of float32 that are rounded
+anyway, and give their last bit to the tag.
 """
 
 import functools
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.recurrence.config import Config
+from pallas_kernels.recurrence.config import Channel
 from pallas_kernels.recurrence.exchange import Exchange
 from pallas_kernels.recurrence.schedules.persistent import Workspace
 from pallas_kernels.recurrence.schedules.through_l2 import L2Exchange, L2Schedule
@@ -25,33 +25,37 @@ _LOADS_IN_FLIGHT = 4  # of one thread, each of two packets
 class PacketSchedule(L2Schedule):
     name = "packet"
 
-    def _exchange_nanoseconds(self) -> float:
-        return self._price(_packet_words(self.config))
+    def _exchange_nanoseconds(self, channel: Channel) -> float:
+        return self._price(channel, _packet_words(channel))
 
     def _workspace(self) -> Workspace:
-        shape = 1 + self._message_rows, _packet_words(self.config)
+        shape = 1 + self._rows_before(), max(map(_packet_words, self.config.channels))
         return Workspace(zeroed=jax.ShapeDtypeStruct(shape, jnp.int32))
 
-    def _open_exchange(
-        self, gpu: Machine, region: str, position: Position, workspace: Workspace
+    def _open_channel(
+        self,
+        gpu: Machine,
+        channel: Channel,
+        inboxes: Shared,
+        buffers: int,
+        position: Position,
+        workspace: Workspace,
     ) -> Exchange:
-        inbox = self.memory[region]
-        return PacketExchange(gpu, self.config, position, inbox, workspace.zeroed, first_row=1)
+        rows = workspace.zeroed, 1 + self._rows_before(channel)
+        return PacketExchange(gpu, self.config, channel, inboxes, buffers, position, *rows)
 
 
 class PacketExchange(L2Exchange):
     """All threads poll, each for its own part of the inbox."""
 
-    @property
-    def _dense(self) -> bool:
-        return self.config.problem.pair_words == 2
-
     def post(self, step: Value, to: Value | None, place: Shared, words: Sequence[Value]) -> None:
-        packets = to_packets(words, turn_tag(step), dense=self._dense)
-        self.gpu.store_packets(self._outgoing(step, to, place), packets)
+        packets = to_packets(words, turn_tag(step), dense=self.channel.spare_bit)
+        target = self._outgoing(step, to, place, spread=len(packets) // len(words))
+        for first in range(0, len(packets), 4):
+            self.gpu.store_packets(target + first, packets[first : first + 4])
 
     def receive(self, step: Value) -> None:
-        gpu, threads, loads = self.gpu, self.config.threads, _packet_words(self.config) // 4
+        gpu, threads, loads = self.gpu, self.config.threads, _packet_words(self.channel) // 4
         starts = range(0, loads, threads)
         for first in range(0, len(starts), _LOADS_IN_FLIGHT):
             some = starts[first : first + _LOADS_IN_FLIGHT]
@@ -61,7 +65,7 @@ class PacketExchange(L2Exchange):
 
     def _receive_loads(self, step: Value, starts: range) -> None:
         """Polls for each thread's load at each start. Threads past the end repeat the last load."""
-        gpu, threads, loads = self.gpu, self.config.threads, _packet_words(self.config) // 4
+        gpu, threads, loads = self.gpu, self.config.threads, _packet_words(self.channel) // 4
         inside = [start + threads <= loads or gpu.thread < loads - start for start in starts]
         sources = []
         for start, whole in zip(starts, inside, strict=True):
@@ -69,11 +73,11 @@ class PacketExchange(L2Exchange):
             sources.append(self._incoming(step, 4 * index) + 4 * start)
         packets = gpu.poll_packets(sources, turn_tag(step))
         for number, start in enumerate(starts):
-            words = from_packets(packets[4 * number : 4 * number + 4], dense=self._dense)
-            target = self._inbox + len(words) * gpu.thread + len(words) * start
+            words = from_packets(packets[4 * number : 4 * number + 4], dense=self.channel.spare_bit)
+            target = self._buffer(step) + len(words) * gpu.thread + len(words) * start
             gpu.store(target, words, inside[number])
 
 
-def _packet_words(config: Config) -> int:
-    """The size of one inbox's messages as packets."""
-    return 2 * config.exchanged_words // config.problem.pair_words
+def _packet_words(channel: Channel) -> int:
+    """The size of one inbox as packets."""
+    return channel.words if channel.spare_bit else 2 * channel.words

@@ -1,17 +1,28 @@
-"""The thread schedule, for one or two units: a thread has a whole row, and waits for no other."""
+"""The thread schedule: no thread waits for another.
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+Either units never mix, as in a minGRU; or no slice has more than two, so that a thread has them
+all.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Self
 
 import jax
-import jax.numpy as jnp
 
 from pallas_kernels.recurrence.config import Config
-from pallas_kernels.recurrence.pairs import Pair, total
+from pallas_kernels.recurrence.evaluation import Share, as_pair, total
+from pallas_kernels.recurrence.expression import Node, Product
+from pallas_kernels.recurrence.matmul_tiling import PAIRS, TILE
 from pallas_kernels.recurrence.problem import Problem, ceil_div
-from pallas_kernels.recurrence.schedules.persistent import PersistentSchedule, Result, Workspace
-from pallas_kernels.recurrence.thread_tile import Position, ThreadTile
-from pallas_kernels.simt import WARP, Buffer, Machine, Value
+from pallas_kernels.recurrence.program import Program, Stage
+from pallas_kernels.recurrence.row_reduction import combiner
+from pallas_kernels.recurrence.schedules.persistent import PersistentSchedule, Workspace
+from pallas_kernels.recurrence.thread_tile import Buffers, Position, ThreadTile
+from pallas_kernels.recurrence.time_loop import Result, StageRunner
+from pallas_kernels.simt import WARP, WARPGROUP, Machine, Value
+
+_MOST_WEIGHTS = 128  # of a thread, which keeps them in registers
 
 
 class ThreadSchedule(PersistentSchedule):
@@ -20,54 +31,91 @@ class ThreadSchedule(PersistentSchedule):
 
     @classmethod
     def candidates(cls, problem: Problem) -> Iterator[Self]:
-        if problem.hidden <= 2:
-            rows = min(WARP, ceil_div(problem.batch * problem.directions, problem.target.sms))
-            yield from filter(cls.fits, [cls(Config(problem, rows=rows, stages=8, tile_pairs=1))])
+        rows, sms = problem.sets * problem.batch * problem.sides, problem.target.sms
+        if problem.width <= 2:
+            shape = {"rows": min(WARP, ceil_div(rows, sms)), "tile_pairs": 1}
+        else:  # a block gets 32 units of a row at least, and more once every SM has some
+            tiles, most = ceil_div(problem.width, TILE), WARPGROUP // PAIRS
+            block_tiles = min(max(2, 2 ** (rows * tiles // sms).bit_length() // 2), most)
+            shape = {"blocks": ceil_div(tiles, block_tiles), "rows": max(1, block_tiles // tiles)}
+        depths = (8, 4, 2) if problem.mixes_units else (16, 8, 4, 2)
+        ways = (cls(Config(problem, prefetch=prefetch, **shape)) for prefetch in depths)
+        yield from itertools.islice(filter(cls.fits, ways), 1)
 
     def fits(self) -> bool:
-        return self.config.problem.hidden <= 2 and self.config.tile_pairs == 1 and super().fits()
+        problem = self.config.problem
+        weights = sum(4 * len(each.inner) * len(each.outer) for each in problem.products)
+        has_whole_rows = problem.width <= 2 and self.config.blocks == self.config.tile_pairs == 1
+        alone = not problem.mixes_units or (has_whole_rows and weights <= _MOST_WEIGHTS)
+        return alone and super().fits()
 
     def nanoseconds(self) -> float:
         """Where it fits, nothing is faster."""
         return 0.0
 
-    def _arrange_weights(self, recurrent_kernel: jax.Array) -> jax.Array:
-        padding = (0, 2 - self.config.problem.hidden)
-        weights = jnp.pad(recurrent_kernel, [(0, 0), padding, (0, 0), padding])
-        return weights.reshape(len(weights), -1)
+    def _arrange_weights(self, matrices: jax.Array, product: Product) -> jax.Array:
+        return matrices.reshape(-1, matrices.shape[2] * matrices.shape[3])
 
-    def open_matmul(
-        self, gpu: Machine, position: Position, weights: Buffer, workspace: Workspace
-    ) -> "ThreadMatmul":
-        return ThreadMatmul(gpu, self.config.problem, weights, position)
+    def _open_stages(
+        self,
+        gpu: Machine,
+        program: Program,
+        position: Position,
+        weights: Buffers,
+        workspace: Workspace,
+    ) -> list[StageRunner]:
+        row = position.weight_set * self.config.problem.sides + position.side
+        return [ThreadStage(gpu, program, stage, weights, row) for stage in program.stages]
 
 
-class ThreadMatmul:
-    """A `Matmul` in which what is sent stays in the sender's registers."""
+class ThreadStage:
+    """A `StageRunner` in which what is sent stays in the sender's registers."""
 
-    def __init__(self, gpu: Machine, problem: Problem, weights: Buffer, position: Position) -> None:
-        self.problem = problem
-        pairs = [
-            gpu.load(weights.at(position.direction, 2 * index), problem.pair_words)
-            for index in range(2 * problem.gates)
-        ]
-        pairs = [gpu.unpack(words, problem.dtype) for words in pairs]
-        self.weights = pairs[: problem.gates], pairs[problem.gates :]  # from unit, gate, to unit
+    def __init__(
+        self, gpu: Machine, program: Program, stage: Stage, weights: Buffers, row: Value
+    ) -> None:
+        self.gpu, self.program, self.stage = gpu, program, stage
+        self.weights: dict[Node, list[list[Value]]] = {}  # from inner unit to outer unit
+        for node in stage.products:
+            product = node.parameter
+            buffer, words = weights[product.weights], product.dtype.itemsize // 2
+            pairs = [gpu.load(buffer.at(row) + i, words) for i in range(0, buffer.shape[-1], 2)]
+            flat = [x for pair in pairs for x in gpu.unpack(pair, product.dtype)]
+            inner, outer = 2 * len(product.inner), 2 * len(product.outer)
+            self.weights[node] = [
+                flat[i::inner] if product.transposed else flat[i * outer : (i + 1) * outer]
+                for i in range(inner)
+            ]
 
-    def send(self, step: Value, tile: ThreadTile, slices: Sequence[Pair]) -> Any:
-        return [list(pair) for pair in slices]
+    def send(self, step: Value, tile: ThreadTile, values: Mapping[Node, Share]) -> list[Share]:
+        return [as_pair(values[node]) for node in self.stage.operands]
 
-    def multiply(self, step: Value, meanwhile: Callable[[], Result]) -> Result:
+    def exchange(self, step: Value, meanwhile: Callable[[], Result]) -> Result:
         return meanwhile()
 
-    def receive(self, step: Value, tile: ThreadTile, sent: Any) -> list[Pair]:
-        weights, units, gates = self.weights, range(self.problem.hidden), range(self.problem.gates)
-        if self.problem.backward:
-            terms = [[sent[g][j] * weights[i][g][j] for g in gates for j in units] for i in (0, 1)]
-            return [[total(terms[0]), total(terms[1])]]
-        return [
-            [total([sent[0][i] * weights[i][g][j] for i in units]) for j in (0, 1)] for g in gates
-        ]
+    def receive(self, step: Value, tile: ThreadTile, sent: list[Share]) -> dict[Node, Share]:
+        given, values = dict(zip(self.stage.operands, sent, strict=True)), {}
 
-    def close(self, step: Value) -> None:
+        def real_units(node: Node, widths: tuple[int, ...]) -> dict[int, Value]:
+            slices = enumerate(zip(node.operands, widths, strict=True))
+            return {
+                2 * i + unit: given[x][unit] for i, (x, width) in slices for unit in range(width)
+            }
+
+        for node, weights in self.weights.items():
+            xs = real_units(node, node.parameter.inner)
+            for result in self.program.results_of[node]:
+                columns = range(2 * result.parameter, 2 * result.parameter + 2)
+                values[result] = [
+                    total([x * weights[i][j] for i, x in xs.items()]) for j in columns
+                ]
+        for node in self.stage.reductions:
+            terms = list(real_units(node, node.parameter).values())
+            if node.operation == "reduce_spread":
+                mean = total(terms) / len(terms)
+                terms = [(x - mean) * (x - mean) for x in terms]
+            values[node] = [total(terms, combiner(self.gpu, node)[0])]
+        return values
+
+    def drain(self, step: Value) -> None:
         """Nothing is in flight."""

@@ -1,0 +1,79 @@
+"""The products that don't depend on the order of time: XLA takes each for all steps at once."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from pallas_kernels.recurrence.program import padded_width
+from pallas_kernels.recurrence.sets import over_sets
+from pallas_kernels.recurrence.tracing.entries import Matmul
+from pallas_kernels.target import current_target
+
+
+def project(matmul: Matmul, operand: jax.Array, weights: jax.Array, dtype: np.dtype) -> jax.Array:
+    """`[B, T, inner]` times `[inner, outer]`, in `dtype`."""
+    operands = _aligned(matmul, operand, 2), _aligned(matmul, weights, 0)
+    return _einsum(matmul, "btd,dg->btg", *operands, dtype=dtype)
+
+
+def operand_gradient(
+    matmul: Matmul, operand: jax.Array, weights: jax.Array, cotangent: jax.Array
+) -> jax.Array:
+    """That of `project`."""
+    dtype = matmul.dtype if operand.dtype == matmul.dtype else jnp.float32
+    gradient = _einsum(matmul, "btg,dg->btd", cotangent, _aligned(matmul, weights, 0), dtype=dtype)
+    return gradient[..., : operand.shape[-1]].astype(operand.dtype)
+
+
+def projection_gradient(matmul: Matmul, operand: jax.Array, cotangent: jax.Array) -> jax.Array:
+    """That of the weights of `project`."""
+    [gradient] = weight_gradient(matmul, _aligned(matmul, operand, 2), cotangent, sides=1)
+    return gradient[: operand.shape[-1]]
+
+
+def weight_gradient(
+    matmul: Matmul, operand: jax.Array, cotangent: jax.Array, sides: int
+) -> jax.Array:
+    """Sums the outer products of all rows and steps, to `[sides, inner, outer]`."""
+    return over_sets(functools.partial(_outer_sums, matmul, sides), operand, cotangent)
+
+
+def _outer_sums(matmul: Matmul, sides: int, left: jax.Array, right: jax.Array) -> jax.Array:
+    (sets, batch, steps), inner = left.shape[:3], left.shape[-1] // sides
+    pieces = _pieces(batch * steps, inner, sets * inner * right.shape[-1])
+    rows: tuple[int, ...]
+    if sides == 1:
+        subscripts, rows = "psa,psb->pab", (sets * pieces, -1)
+    else:  # the pieces take turns, to form one axis with the sides, or XLA would transpose both
+        subscripts, rows = "nspa,nspb->npab", (sets, -1, pieces * sides)
+    operands = (array.reshape(*rows, array.shape[-1] // sides) for array in (left, right))
+    sums = _einsum(matmul, subscripts, *operands, dtype=jnp.float32)
+    return sums.reshape(sets, pieces, sides, *sums.shape[-2:]).sum(axis=1)
+
+
+def _pieces(terms: int, inner: int, weights: int) -> int:
+    """Into how many equal pieces to cut the sum that gives a weight gradient.
+
+    Few weights make too few tiles to fill the GPU. XLA would cut the sum itself, but into a power
+    of two, after padding and so copying both operands. A piece is long enough that its sum takes
+    less memory than its terms.
+    """
+    sms = current_target().sms
+    wanted = min(sms, 2 * sms * 128 * 64 // weights, terms // max(64, 2 * inner))
+    return max((n for n in range(2, wanted + 1) if terms % n == 0), default=1)
+
+
+def _einsum(matmul: Matmul, subscripts: str, *operands: jax.Array, dtype: DTypeLike) -> jax.Array:
+    precision = "highest" if matmul.exact else "default"
+    return jnp.einsum(subscripts, *operands, precision=precision, preferred_element_type=dtype)
+
+
+def _aligned(matmul: Matmul, array: jax.Array, axis: int) -> jax.Array:
+    """An operand in the product's type. Long rows multiply far faster in whole 16 bytes."""
+    size, padding = array.shape[axis], [(0, 0)] * array.ndim
+    if size >= 128:
+        padding[axis] = 0, padded_width(size, 16 // matmul.dtype.itemsize) - size
+    return jnp.pad(array.astype(matmul.dtype), padding)

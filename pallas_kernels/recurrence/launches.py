@@ -1,0 +1,163 @@
+"""A program cut at its stages into kernels of their own, between which XLA runs each stage.
+
+A launch computes what the next stage needs and all the results that are due. What later launches
+will need, it leaves in global memory.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from pallas_kernels.recurrence.expression import FLOAT, INTEGER, ROW, Node, ancestors, multiply
+from pallas_kernels.recurrence.program import Port, Program, Slot, Stage, nodes_of, slots
+from pallas_kernels.recurrence.thread_tile import Clock, ThreadTile
+from pallas_kernels.recurrence.timetable import Timetable
+from pallas_kernels.recurrence.values import Memory, ThreadProgram, Values
+from pallas_kernels.simt import Machine, Value
+
+STEP = "step"  # the name of the array that has the step's index
+
+
+class StagePorts(NamedTuple):
+    """A product or a reduction, with the arrays that go into it and come out."""
+
+    node: Node
+    operands: Port
+    results: Port
+
+
+def stage_ports(program: Program, stage: Stage) -> Iterator[StagePorts]:
+    for index, node in enumerate(stage.products + stage.reductions):
+        if node.operation == "product":
+            product = node.parameter
+            given = product.dtype, product.inner
+            dtype = FLOAT if program.branches else product.dtype
+            made = dtype, product.outer, tuple(multiply(product, node.operands))
+        else:
+            given, made = (node.dtype, node.parameter), (node.dtype, (ROW,), (node,))
+        operands = Port(f"operands {index}", *given, node.operands, sides_first=True)
+        yield StagePorts(node, operands, Port(f"results {index}", *made, sides_first=True))
+
+
+class _Part(NamedTuple):
+    """A step's work between two of its stages: what is computed, written, and left for later."""
+
+    targets: list[Node]
+    due: list[Slot]
+    leaves: list[Port]
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """The work between two stages.
+
+    Attributes:
+        given: What the launch before left, and the results of the stage since.
+        current: The part of the current step, unless the first step is yet to begin.
+        following: The first part of the next step, if this one ends.
+        stage: The stage that comes next.
+        hands_over: What is left for later, and that stage's operands.
+    """
+
+    program: Program
+    given: list[Port]
+    current: _Part | None
+    following: _Part | None
+    stage: Stage
+    hands_over: list[Port]
+
+    def run(self, gpu: Machine, tiles: Sequence[ThreadTile], clock: Clock, memory: Memory) -> None:
+        """Every load comes before any store, so that all are in flight together."""
+        current, following = self.current, self.following
+        threads = ThreadProgram.of_tiles(gpu, self.program, tiles, memory, self._nodes())
+        step = gpu.load(memory.read[STEP].at(0))[0] if current else jnp.int32(-1)
+
+        def compute(part: _Part, step: Value, thread: ThreadProgram, known: Values) -> Values:
+            row, real = clock.row(thread.tile, step), step < clock.steps
+            return thread.compute(
+                part.targets, known, functools.partial(thread.read, row=row, where=real)
+            )
+
+        def write(part: _Part, step: Value, values: Sequence[Values]) -> None:
+            totals = [slot for slot in part.due if slot.port in self.program.totals]
+            pairs, real = list(zip(threads, values, strict=True)), step < clock.steps
+            for thread, own in pairs:
+                for slot in (slot for slot in part.due if slot not in totals):
+                    thread.write(slot, clock.row(thread.tile, step), own[slot.node], real)
+            terms = [[thread.share(own, slot) for slot in totals] for thread, own in pairs]
+            ThreadProgram.store_totals(threads, totals, terms, add_if=real)
+
+        if current:
+            given = [slot for slot in slots(self.given) if slot.node in self.program.levels]
+            known = [{slot.node: t.read(slot, t.tile.batch_row) for slot in given} for t in threads]
+            last = now = list(map(functools.partial(compute, current, step), threads, known))
+        if following:
+            carries = [
+                thread.next_carries(now[index]) if current else thread.load_carries()
+                for index, thread in enumerate(threads)
+            ]
+            last = list(map(functools.partial(compute, following, step + 1), threads, carries))
+
+        for thread, own in zip(threads, last, strict=True):
+            for slot in slots(self.hands_over):
+                thread.write(slot, thread.tile.batch_row, own[slot.node])
+        if current:
+            write(current, step, now)
+        if following:
+            step += 1
+            write(following, step, last)
+            for thread, own in zip(threads, carries, strict=True):
+                thread.store_carries(list(own.values()), step == clock.steps)
+        gpu.store(memory.written[STEP].at(0), [step], (gpu.block == 0) & (gpu.thread == 0))
+
+    def _nodes(self) -> list[Node]:
+        nodes = ancestors(self.current.targets, nodes_of(self.given)) if self.current else []
+        return nodes + ancestors(self.following.targets if self.following else [])
+
+
+def plan_launches(program: Program) -> list[Launch]:
+    """The launch that begins the first step, and then one after each stage."""
+    parts, stages = list(_parts(program)), program.stages
+    ports = [list(stage_ports(program, stage)) for stage in stages]
+
+    def after(level: int) -> Launch:
+        """The launch after so many stages. The first stage follows the last."""
+        given = (
+            parts[level - 1].leaves + [each.results for each in ports[level - 1]] if level else []
+        )
+        stage = level % len(stages)
+        current, following = parts[level] if level else None, None if stage else parts[0]
+        handed = parts[stage].leaves + [each.operands for each in ports[stage]]
+        return Launch(program, given, current, following, stages[stage], handed)
+
+    return [after(level) for level in range(len(parts))]
+
+
+def _parts(program: Program) -> Iterator[_Part]:
+    timetable, known = Timetable(program), set(nodes_of(program.carries))
+    # An input is read again where it is needed, unless it will have been written over.
+    at_hand = {s.node for s in program.streamed if s.port.name not in program.in_place.values()}
+    for level, stage in enumerate(program.stages):
+        due = timetable.due(level)
+        carries = [node for node in nodes_of(program.next_carries) if program.levels[node] == level]
+        targets = [slot.node for slot in due] + carries + stage.operands
+        known.update(ancestors(targets, known))
+        needed = timetable.still_needed(known, sent=level + 1, written=level + 1)
+        left = [node for node in needed if node not in at_hand]
+        yield _Part(targets, due, _ports_for(left))
+        known = {*left, *nodes_of(each.results for each in stage_ports(program, stage))}
+    last = len(program.stages)
+    yield _Part(timetable.after(last - 1), timetable.due(last), [])
+
+
+def _ports_for(nodes: Sequence[Node]) -> list[Port]:
+    floats = tuple(node for node in nodes if node.dtype == FLOAT)
+    groups = {FLOAT: floats, INTEGER: tuple(node for node in nodes if node not in floats)}
+    return [
+        Port(f"left {dtype}", dtype, tuple(node.width for node in group), group)
+        for dtype, group in groups.items()
+        if group
+    ]

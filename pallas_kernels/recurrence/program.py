@@ -1,0 +1,226 @@
+"""A pass over time as a program: arrays to read and write, and stages between which threads meet.
+
+The forward pass and the backward pass are both such programs, and one kernel runs either. A step
+alternates between elementwise work, which each thread does for its own units, and *stages*, in
+which the threads of a row exchange their values for products and reductions.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from pallas_kernels.recurrence.expression import (
+    REDUCTIONS,
+    Node,
+    ancestors,
+    dependents,
+    frontier,
+)
+
+_ALIGN_FROM = 128
+
+
+def padded_width(width: int, alignment: int) -> int:
+    """The columns that a slice takes: whole pairs, and if it is long, whole 16 bytes.
+
+    XLA multiplies matrices far faster with such rows.
+    """
+    pairs = max(2, width + width % 2)
+    return pairs if pairs < _ALIGN_FROM else pairs + -pairs % alignment
+
+
+@dataclasses.dataclass(frozen=True)
+class Port:
+    """An array in global memory, whose last axis has these slices for each side in turn.
+
+    A *side* is one direction of one head. With `sides_first`, the array is `[sides, B, ...]`
+    instead. Integers and booleans are stored as int32.
+    """
+
+    name: str
+    dtype: np.dtype
+    widths: tuple[int, ...]
+    nodes: tuple[Node, ...]
+    sides_first: bool = False
+
+    def with_nodes(self, nodes: Iterable[Node]) -> "Port":
+        return dataclasses.replace(self, nodes=tuple(nodes))
+
+
+class Slot(NamedTuple):
+    """One slice of a port."""
+
+    port: Port
+    position: int
+
+    @property
+    def node(self) -> Node:
+        return self.port.nodes[self.position]
+
+    @property
+    def width(self) -> int:
+        return self.port.widths[self.position]
+
+    @property
+    def words(self) -> int:
+        """What a thread reads or writes of it."""
+        return self.port.dtype.itemsize // 2 if self.width else 1
+
+
+def slots(ports: Iterable[Port]) -> list[Slot]:
+    return [Slot(port, position) for port in ports for position in range(len(port.nodes))]
+
+
+def nodes_of(ports: Iterable[Port]) -> list[Node]:
+    return [node for port in ports for node in port.nodes]
+
+
+class Stage(NamedTuple):
+    """The products and the reductions that share one meeting of the threads."""
+
+    products: list[Node]
+    reductions: list[Node]
+
+    @property
+    def operands(self) -> list[Node]:
+        return [each for node in self.products + self.reductions for each in node.operands]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """One pass. Each set of weights has `B` rows.
+
+    Attributes:
+        backward: Whether it is the backward pass.
+        vectors: `[1, ...]` for each set of weights, read once.
+        rows: `[B, ...]`, read once.
+        streams: `[B, T, ...]`, read a step at a time.
+        carries: `[B, ...]`, what a step starts from. One that is given no array starts from zeros.
+        next_carries: What it leaves for the next step, and the last for the caller.
+        results: `[B, T, ...]`, written a step at a time.
+        totals: Summed over the steps, and over some of the rows. The caller sums over the rest.
+        spent: The names of the streams that the caller has no more use for.
+        alignment: The number of elements in 16 bytes, of the narrowest type that XLA multiplies.
+        precise_math: Whether tanh and the sigmoid have float32's relative accuracy.
+        branches: Whether the step or its derivative jumps. If so, the backward pass must compute
+            the forward pass's values again to the last bit, so as to take the same branches.
+    """
+
+    backward: bool
+    vectors: Sequence[Port]
+    rows: Sequence[Port]
+    streams: Sequence[Port]
+    carries: Sequence[Port]
+    next_carries: Sequence[Port]
+    results: Sequence[Port]
+    totals: Sequence[Port]
+    spent: frozenset[str]
+    alignment: int
+    precise_math: bool
+    branches: bool
+
+    def columns(self, widths: Iterable[int]) -> int:
+        """The columns that slices of these widths take, for one side."""
+        return sum(padded_width(width, self.alignment) for width in widths)
+
+    @cached_property
+    def outputs(self) -> list[Node]:
+        return nodes_of([*self.next_carries, *self.results, *self.totals])
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return ancestors(self.outputs)
+
+    @cached_property
+    def inputs(self) -> dict[Node, Slot]:
+        """Where each node comes from that is read from a vector, a row or a stream."""
+        used = set(self.nodes)
+        given = slots([*self.vectors, *self.rows, *self.streams])
+        return {slot.node: slot for slot in given if slot.node in used}
+
+    @cached_property
+    def streamed(self) -> list[Slot]:
+        return [slot for slot in self.inputs.values() if slot.port in self.streams]
+
+    @cached_property
+    def recurrent(self) -> set[Node]:
+        """The nodes that must wait for the step before, or for other threads."""
+        mixing = [node for node in self.nodes if node.mixes_units]
+        return dependents(nodes_of(self.carries) + mixing, self.nodes)
+
+    @cached_property
+    def fixed(self) -> list[Node]:
+        """The nodes that are the same at every step, and that others read."""
+        varying = self.recurrent | dependents(nodes_of(self.streams), self.nodes)
+        return frontier(self.outputs, set(self.nodes) - varying)
+
+    @cached_property
+    def reproducible(self) -> set[Node]:
+        """The nodes that both passes may compute."""
+        if not self.branches:
+            return set()
+        return set(self.nodes) - self.recurrent if self.backward else set(self.nodes)
+
+    @cached_property
+    def levels(self) -> Mapping[Node, int]:
+        """For each node, how many stages come before it. A stage is as late as it can be."""
+        depth = max(stage_depths(self.nodes).values())
+        latest = dict.fromkeys(self.nodes, depth)
+        for node in reversed(self.nodes):
+            for operand in node.operands:
+                latest[operand] = min(latest[operand], latest[node] - node.mixes_units)
+        levels: dict[Node, int] = {}
+        for node in self.nodes:
+            earliest = max((levels[operand] for operand in node.operands), default=0)
+            levels[node] = latest[node] if node.mixes_units else earliest
+        return levels
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        """There is at least one, though it may be empty."""
+        stages = [Stage([], []) for _ in range(max(1, *self.levels.values()))]
+        for node in self.nodes:
+            if node.mixes_units:
+                stage = stages[self.levels[node] - 1]
+                (stage.reductions if node.operation in REDUCTIONS else stage.products).append(node)
+        return stages
+
+    @cached_property
+    def results_of(self) -> dict[Node, list[Node]]:
+        """The slices of each product that are used."""
+        found: dict[Node, list[Node]] = {}
+        for node in self.nodes:
+            if node.operation == "result":
+                found.setdefault(node.operands[0], []).append(node)
+        return found
+
+    @cached_property
+    def in_place(self) -> dict[str, str]:
+        """For some results, the spent stream that they are written over.
+
+        Each slice is computed from the one that it replaces, so it is never written too early.
+        """
+        found: dict[str, str] = {}
+        for result in self.results:
+            for stream in self.streams:
+                if (
+                    stream.name in self.spent.difference(found.values())
+                    and (stream.dtype, stream.widths) == (result.dtype, result.widths)
+                    and all(map(self._replaces, result.nodes, stream.nodes))
+                ):
+                    found.setdefault(result.name, stream.name)
+        return found
+
+    def _replaces(self, written: Node, read: Node) -> bool:
+        return read not in self.inputs or read in ancestors([written])
+
+
+def stage_depths(nodes: Iterable[Node]) -> dict[Node, int]:
+    """The fewest stages that each node must wait for. `nodes` are in `ancestors`' order."""
+    depths: dict[Node, int] = {}
+    for node in nodes:
+        depths[node] = max((depths[each] for each in node.operands), default=0) + node.mixes_units
+    return depths

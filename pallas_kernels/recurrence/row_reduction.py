@@ -1,0 +1,144 @@
+"""The sums, maxima and spreads of a stage, over all the units of a row.
+
+The eight threads of a tile reduce their units with shuffles, and post the result to every block.
+Then each tile's threads read all the row's tiles, and reduce those. So every thread ends up with
+the same bits, and the order of a sum never varies.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_kernels.recurrence.config import StageTiling
+from pallas_kernels.recurrence.evaluation import Share, total
+from pallas_kernels.recurrence.expression import FLOAT, Node
+from pallas_kernels.recurrence.matmul import Region
+from pallas_kernels.recurrence.matmul_tiling import PAIRS, TILE
+from pallas_kernels.recurrence.problem import reduction_words
+from pallas_kernels.recurrence.thread_tile import ThreadTile
+from pallas_kernels.simt import Machine, Shared, Value
+
+Combine = Callable[[Value, Value], Value]
+
+
+def combiner(gpu: Machine, node: Node) -> tuple[Combine, Value]:
+    """How a reduction joins two values, and the value that changes nothing."""
+    limits = (-np.inf, np.inf) if node.dtype == FLOAT else (-(2**31), 2**31 - 1)
+    combine, identity = {
+        "reduce_max": (gpu.maximum, limits[0]),
+        "reduce_min": (gpu.minimum, limits[1]),
+    }.get(node.operation, (jnp.add, 0))
+    return combine, jnp.asarray(identity, node.dtype)
+
+
+class RowReductions:
+    """The inbox holds `[row, tile of any block, word]`."""
+
+    def __init__(
+        self, gpu: Machine, tiling: StageTiling, nodes: Sequence[Node], region: Region
+    ) -> None:
+        self.gpu, self.config, self.nodes, self.region = gpu, tiling.config, nodes, region
+        self.words, self.tiles = tiling.reduction_words, self.config.blocks * self.config.unit_tiles
+
+    def send(self, step: Value, tile: ThreadTile, values: Mapping[Node, Share]) -> None:
+        parts = [x for node in self.nodes for x in self._of_tile(node, tile, values)]
+        words = [lax.bitcast_convert_type(x, jnp.int32) for x in parts]
+        words += [jnp.int32(0)] * (self.words - len(words))
+        own = tile.position.rank * self.config.unit_tiles + tile.unit_tile
+        place = Shared((tile.row * self.tiles + own) * self.words, self.region.start)
+
+        def post() -> None:
+            for i in range(0, self.words, 4):
+                self.region.exchange.post_from_eight(step, tile.pair, place + i, words[i : i + 4])
+
+        self.gpu.when(tile.present, post)
+
+    def receive(self, step: Value, tile: ThreadTile) -> dict[Node, Share]:
+        row = jnp.minimum(tile.row, self.config.rows - 1)
+        first = self.region.inbox(step) + row * (self.tiles * self.words)
+        starts = range(0, self.tiles, PAIRS)
+        inside = [start + PAIRS <= self.tiles or tile.pair < self.tiles - start for start in starts]
+        lines = [
+            self._load(first + tile.pair * self.words + start * self.words, where)
+            for start, where in zip(starts, inside, strict=True)
+        ]
+        results, index = {}, 0
+        for node in self.nodes:
+            count = reduction_words(node)
+            parts = [
+                [lax.bitcast_convert_type(word, node.dtype) for word in line[index : index + count]]
+                for line in lines
+            ]
+            if node.operation == "reduce_spread":
+                [pivot] = self.gpu.unpack(self.gpu.load(first + (index + 1)))
+                results[node] = [self._spread_of_row(parts, pivot, sum(node.parameter))]
+            else:
+                combine, identity = combiner(self.gpu, node)
+                terms = [_where(w, x, identity) for w, [x] in zip(inside, parts, strict=True)]
+                results[node] = [self._across_lanes(terms, combine)]
+            index += count
+        return results
+
+    def _load(self, source: Shared, where: Value | bool) -> list[Value]:
+        return [x for i in range(0, self.words, 4) for x in self.gpu.load(source + i, 4, where)]
+
+    def _of_tile(self, node: Node, tile: ThreadTile, values: Mapping[Node, Share]) -> list[Value]:
+        shares = [values[operand] for operand in node.operands]
+        combine, identity = combiner(self.gpu, node)
+        terms = self._real_units(node, tile, shares, identity)
+        if node.operation != "reduce_spread":
+            return [self._across_lanes(terms, combine)]
+
+        # Distances from one of the values are small, so their squares lose nothing to the mean.
+        pivot = self.gpu.shuffle(terms[0], self.gpu.thread & -PAIRS)
+        shifted = self._real_units(node, tile, [[x - pivot for x in s] for s in shares], identity)
+        first = self._across_lanes(shifted)
+        second = self._across_lanes([self._times(x, x) for x in shifted])
+        count = total([self._count(tile, width) for width in node.parameter]).astype(FLOAT)
+        offset = self._times(first, self.gpu.approximate("reciprocal", jnp.maximum(count, 1)))
+        return [count, pivot + offset, self.gpu.multiply_add(first, -offset, second)]
+
+    def _spread_of_row(self, tiles: list[list[Value]], pivot: Value, count: int) -> Value:
+        """From each tile's count, mean and spread (Chan, Golub and LeVeque, 1979)."""
+        firsts = [self._times(n, mean - pivot) for n, mean, _ in tiles]
+        seconds = [
+            self.gpu.multiply_add(first, mean - pivot, spread)
+            for first, (_, mean, spread) in zip(firsts, tiles, strict=True)
+        ]
+        first, second = self._across_lanes(firsts), self._across_lanes(seconds)
+        spread = self.gpu.multiply_add(first, self._times(first, -1 / count), second)
+        return self.gpu.maximum(spread, jnp.float32(0))
+
+    def _real_units(
+        self, node: Node, tile: ThreadTile, shares: Sequence[Share], fill: Value
+    ) -> list[Value]:
+        """The thread's terms, with `fill` for units that a slice doesn't have."""
+        terms = []
+        for share, width in zip(shares, node.parameter, strict=True):
+            tiles = self.config.tiles(width)
+            pair = tile.without_padding(share, width, self.config.blocks * tiles * TILE, fill)
+            owned = tiles == self.config.unit_tiles or tile.unit_tile < tiles
+            terms += [_where(owned, x, fill) for x in pair]
+        return terms
+
+    def _count(self, tile: ThreadTile, width: int) -> Value:
+        """How many units of a slice a tile has."""
+        count = jnp.clip(width - (tile.units[width].first - 2 * tile.pair), 0, TILE)
+        return jnp.where(tile.unit_tile < self.config.tiles(width), count, 0)
+
+    def _across_lanes(self, terms: Sequence[Value], combine: Combine = jnp.add) -> Value:
+        def with_partner(value: Value, bit: int) -> Value:
+            return combine(value, self.gpu.shuffle(value, self.gpu.thread ^ bit))
+
+        return functools.reduce(with_partner, (4, 2, 1), total(terms, combine))
+
+    def _times(self, a: Value, b: Value | float) -> Value:
+        """A product that is never fused with a sum, as that would round it in some lanes only."""
+        return self.gpu.multiply_add(a, b, -0.0)
+
+
+def _where(condition: Value | bool, chosen: Value, other: Value) -> Value:
+    return chosen if condition is True else jnp.where(condition, chosen, other)

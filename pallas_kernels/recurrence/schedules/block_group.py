@@ -1,0 +1,187 @@
+"""What the schedules share in which a block group works together: all but the exchange."""
+
+import abc
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import ClassVar, Self
+
+import jax
+
+from pallas_kernels.recurrence.config import Channel, Config, StageTiling
+from pallas_kernels.recurrence.exchange import Exchange, LocalExchange
+from pallas_kernels.recurrence.expression import FLOAT, Product
+from pallas_kernels.recurrence.matmul import ExactMatmul, Region, TensorCoreMatmul
+from pallas_kernels.recurrence.matmul_tiling import TILE, MatmulTiling
+from pallas_kernels.recurrence.problem import Problem, ceil_div
+from pallas_kernels.recurrence.program import Program
+from pallas_kernels.recurrence.schedules import costs
+from pallas_kernels.recurrence.schedules.persistent import PersistentSchedule, Workspace
+from pallas_kernels.recurrence.stage import Exchanges, SharedStage
+from pallas_kernels.recurrence.thread_tile import Buffers, Position
+from pallas_kernels.recurrence.time_loop import StageRunner
+from pallas_kernels.recurrence.weights import arrange_weights, shared_weight_words
+from pallas_kernels.simt import Machine, Shared
+from pallas_kernels.target import SM_REGISTERS, THREAD_REGISTERS, Target
+
+_MOST_ROWS_PER_THREAD = 4
+_MOST_EXACT_ROWS = 8
+_ROWS = (1, 2, 4, 6, 8, 10, 12, 16, 24, 32)
+_WARPS = ((4, 0), (8, 0), (8, 4))  # in all, and idle in the matmul
+
+
+class BlockGroupSchedule(PersistentSchedule):
+    """A subclass says how large a block group may be, and how its blocks exchange data."""
+
+    # What is left of a block group's time when it shares its SMs with another.
+    unhidden_share: ClassVar[float] = 0.8
+
+    @classmethod
+    @abc.abstractmethod
+    def group_sizes(cls, target: Target) -> range:
+        """How many blocks a block group may have."""
+
+    @classmethod
+    def candidates(cls, problem: Problem) -> Iterator[Self]:
+        for config in _tilings(problem, cls.group_sizes(problem.target)):
+            # Blocks that take turns hide each other's waits, and gain more from being small.
+            one_wave = config.block_groups <= cls(config)._groups_at_once()
+            spare = max(0, THREAD_REGISTERS - _working_registers(config))
+            ways = (
+                cls(dataclasses.replace(config, weight_registers=spare, prefetch=prefetch))
+                for prefetch in ((8, 4, 2) if one_wave else (4, 2))
+            )
+            yield from itertools.islice(filter(cls.fits, ways), 1)
+
+    def fits(self) -> bool:
+        config, problem = self.config, self.config.problem
+        exact = [each for each in problem.products if not problem.uses_tensor_cores(each)]
+        return (
+            problem.mixes_units
+            and config.blocks in self.group_sizes(problem.target)
+            and (config.rows <= 4 or config.rows % 2 == 0)  # from 5 up, a lane has two
+            and all(each.dtype == FLOAT and config.rows <= _MOST_EXACT_ROWS for each in exact)
+            and super().fits()
+        )
+
+    def nanoseconds(self) -> float:
+        config, target = self.config, self.config.problem.target
+        waves = ceil_div(config.block_groups, self._groups_at_once())
+        registers = config.threads * (_working_registers(config) + 4 * config.fragments)
+        per_sm = max(1, min(SM_REGISTERS // registers, target.shared_words // self.memory.words))
+        turns = max(ceil_div(waves, per_sm), 1 + (waves - 1) * self.unhidden_share)
+        exchanges = sum(map(self._exchange_nanoseconds, config.channels))
+        return (costs.block_nanoseconds(config) + exchanges) * turns
+
+    def _groups_at_once(self) -> int:
+        """How many block groups can run with an SM to each block."""
+        return self.config.problem.target.sms // self.config.blocks
+
+    @abc.abstractmethod
+    def _exchange_nanoseconds(self, channel: Channel) -> float: ...
+
+    def _buffers(self, stage: StageTiling) -> Exchanges:
+        """How many each inbox has. One is enough if a barrier parts readers from writers."""
+        return Exchanges(2 if stage.gathered.has_reductions else 1, 1, 1, 1)
+
+    def _regions(self) -> dict[str, int]:
+        regions = super()._regions()
+        for index, stage in enumerate(self.config.stages):
+            inboxes = zip(Exchanges._fields, _inbox_words(stage), self._buffers(stage), strict=True)
+            regions |= {f"{name} {index}": words * buffers for name, words, buffers in inboxes}
+        matmuls = self.config.matmuls
+        return regions | {
+            each.weights: shared_weight_words(self.config, matmuls[each]) for each in matmuls
+        }
+
+    def _arrange_weights(self, matrices: jax.Array, product: Product) -> jax.Array:
+        return arrange_weights(matrices, self.config, self.config.matmuls[product])
+
+    def _open_stages(
+        self,
+        gpu: Machine,
+        program: Program,
+        position: Position,
+        weights: Buffers,
+        workspace: Workspace,
+    ) -> list[StageRunner]:
+        config, memory = self.config, self.memory
+
+        def open_matmul(tiling: MatmulTiling, *regions: Region) -> TensorCoreMatmul:
+            name, rounds = tiling.product.weights, config.problem.uses_tensor_cores(tiling.product)
+            kind = TensorCoreMatmul if rounds else ExactMatmul
+            return kind(gpu, config, tiling, position, weights[name], memory[name], *regions)
+
+        def open_exchanges(index: int, stage: StageTiling) -> Iterator[Exchange | None]:
+            channels = Exchanges(stage.gathered, None, None, stage.scattered)
+            inboxes = Exchanges._fields, channels, _inbox_words(stage), self._buffers(stage)
+            for name, channel, words, buffers in zip(*inboxes, strict=True):
+                start = memory[f"{name} {index}"]
+                if words and channel:
+                    yield self._open_channel(gpu, channel, start, buffers, position, workspace)
+                else:
+                    yield LocalExchange(gpu, start, words, buffers) if words else None
+
+        self._prepare_channels(gpu)
+        return [
+            SharedStage(
+                gpu, program, stage, tiling, Exchanges(*open_exchanges(i, tiling)), open_matmul
+            )
+            for i, (stage, tiling) in enumerate(zip(program.stages, config.stages, strict=True))
+        ]
+
+    def _prepare_channels(self, gpu: Machine) -> None:
+        """In the kernel: whatever must come before the first words are posted."""
+
+    @abc.abstractmethod
+    def _open_channel(
+        self,
+        gpu: Machine,
+        channel: Channel,
+        inboxes: Shared,
+        buffers: int,
+        position: Position,
+        workspace: Workspace,
+    ) -> Exchange:
+        """In the kernel: the exchange across the block group."""
+
+
+def _inbox_words(stage: StageTiling) -> Exchanges:
+    own = stage.own_operand_words, stage.own_partial_words
+    return Exchanges(stage.gathered.words, *own, stage.scattered.words)
+
+
+def _tilings(problem: Problem, group_sizes: Iterable[int]) -> Iterator[Config]:
+    """The tilings whose weights may fit on chip, before registers and prefetch are chosen."""
+    tiles = ceil_div(problem.width, TILE)
+    # With any other number of blocks, the last would own nothing.
+    useful = {ceil_div(tiles, each) for each in range(1, tiles + 1)}
+    # Where a product gathers, that is worth it if it makes the number even, as warps can then split
+    # each sum in two.
+    if any(sum(each.inner) <= sum(each.outer) for each in problem.products):
+        useful |= {blocks + blocks % 2 for blocks in useful if blocks > 16}
+    useful = useful.intersection(group_sizes)
+    weight_bytes = sum(sum(p.inner) * sum(p.outer) * p.dtype.itemsize for p in problem.products)
+    room = 4 * (SM_REGISTERS + problem.target.shared_words)
+    sizes = [blocks for blocks in sorted(useful) if blocks * room > weight_bytes]
+    row_counts = [n for n, fewer in zip(_ROWS, (0, *_ROWS), strict=False) if fewer < problem.batch]
+    for blocks, rows, (warps, idle) in itertools.product(sizes, row_counts, _WARPS):
+        for split_k in range(1, warps - idle + 1) if problem.products else [1]:
+            try:
+                config = Config(problem, blocks, rows, warps, idle, split_k)
+            except ValueError:
+                continue
+            if config.rows_per_thread <= _MOST_ROWS_PER_THREAD and (
+                config.rows_per_thread == 1 or _working_registers(config) <= THREAD_REGISTERS
+            ):
+                yield config
+
+
+def _working_registers(config: Config) -> int:
+    """About how many registers a thread needs for all but weights. An LSTM's are the least."""
+    problem = config.problem
+    base, each_row, slices = (76, 20, 18) if problem.backward else (68, 16, 10)
+    each_row += 2 * max(0, problem.slices - slices)
+    vectors = 2 * max(0, problem.vectors - 4 * (not problem.backward))
+    addresses = 8 * max(0, len(config.channels) + len(config.matmuls) - 2)
+    return base + each_row * config.rows_per_thread + config.rows // 2 + vectors + addresses

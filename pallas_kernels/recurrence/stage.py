@@ -1,0 +1,89 @@
+"""One thread's part in a stage, when the threads of a row lie in several warps or blocks."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from pallas_kernels.recurrence.config import StageTiling
+from pallas_kernels.recurrence.evaluation import Share
+from pallas_kernels.recurrence.exchange import Exchange
+from pallas_kernels.recurrence.expression import Node
+from pallas_kernels.recurrence.matmul import Region, TensorCoreMatmul
+from pallas_kernels.recurrence.matmul_tiling import MatmulTiling
+from pallas_kernels.recurrence.program import Program, Stage
+from pallas_kernels.recurrence.row_reduction import RowReductions
+from pallas_kernels.recurrence.thread_tile import ThreadTile
+from pallas_kernels.simt import Machine, Value
+
+Result = TypeVar("Result")
+
+
+class Exchanges(NamedTuple):
+    """Those of `StageTiling`'s inboxes. One that would be empty is None."""
+
+    gathered: Any
+    own_operands: Any
+    own_partials: Any
+    scattered: Any
+
+
+class SharedStage:
+    """A `StageRunner`. All that it gathers travels together, and so does all that it scatters."""
+
+    def __init__(
+        self,
+        gpu: Machine,
+        program: Program,
+        stage: Stage,
+        tiling: StageTiling,
+        exchanges: Exchanges,
+        open_matmul: Callable[[MatmulTiling, Region, Region], TensorCoreMatmul],
+    ) -> None:
+        self.program, self.exchanges = program, exchanges
+        nodes = {node.parameter: node for node in stage.products}
+        self.matmuls: dict[Node, TensorCoreMatmul] = {}
+        for matmuls, operands, partials in [
+            (tiling.gathering, exchanges.gathered, exchanges.own_partials),
+            (tiling.scattering, exchanges.own_operands, exchanges.scattered),
+        ]:
+            operand_starts = itertools.accumulate((m.operand_words for m in matmuls), initial=0)
+            partial_starts = itertools.accumulate((m.partial_words for m in matmuls), initial=0)
+            for each, first, second in zip(matmuls, operand_starts, partial_starts, strict=False):
+                regions = Region(operands, first), Region(partials, second)
+                self.matmuls[nodes[each.product]] = open_matmul(each, *regions)
+        region = Region(exchanges.gathered, sum(each.operand_words for each in tiling.gathering))
+        self.reductions = stage.reductions and RowReductions(gpu, tiling, stage.reductions, region)
+
+    def send(self, step: Value, tile: ThreadTile, values: Mapping[Node, Share]) -> None:
+        for node, matmul in self.matmuls.items():
+            matmul.send(step, tile, [values[operand] for operand in node.operands])
+        if self.reductions:
+            self.reductions.send(step, tile, values)
+
+    def exchange(self, step: Value, meanwhile: Callable[[], Result]) -> Result:
+        def deliver(*exchanges: Exchange | None, overlapped: bool) -> Any:
+            for each in filter(None, exchanges):
+                each.send(step)
+            result = meanwhile() if overlapped else None
+            for each in filter(None, exchanges):
+                each.receive(step)
+            return result
+
+        gathered, own_operands, own_partials, scattered = self.exchanges
+        before = deliver(gathered, own_operands, overlapped=not scattered)
+        for matmul in self.matmuls.values():
+            matmul.multiply(step)
+        after = deliver(scattered, own_partials, overlapped=bool(scattered))
+        return after if scattered else before
+
+    def receive(self, step: Value, tile: ThreadTile, sent: None) -> dict[Node, Share]:
+        values = self.reductions.receive(step, tile) if self.reductions else {}
+        for node, matmul in self.matmuls.items():
+            results = self.program.results_of[node]
+            shares = matmul.receive(step, tile, [result.parameter for result in results])
+            values |= zip(results, shares, strict=True)
+        return values
+
+    def drain(self, step: Value) -> None:
+        if self.exchanges.gathered:
+            self.exchanges.gathered.drain(step)

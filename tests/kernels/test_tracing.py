@@ -1,0 +1,246 @@
+"""Which steps the kernels take, and what they make of them. Nothing here is run."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import nn
+
+from pallas_kernels.recurrence import Arguments, NotFusableError, trace_step
+from pallas_kernels.recurrence.passes import Passes
+from pallas_kernels.recurrence.program import nodes_of
+from tests.promotion import default_promotion
+
+
+def passes(function, *weights, batch=2, hidden=4):
+    """Those of a step `function(h, x, *weights)`, whose result is both its state and its output."""
+
+    def step(arguments):
+        h = function(*arguments.state, *arguments.steps, *arguments.weights)
+        return [h], [h]
+
+    def types(*shapes):
+        return [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+
+    rows = types((batch, hidden))
+    with default_promotion():
+        return Passes(trace_step(step, Arguments(types(*weights), [], rows, rows)), False, False)
+
+
+def on_state(function, **sizes):
+    return passes(lambda h, x: function(h), **sizes)
+
+
+def equations(traced):
+    return nodes_of(traced.forward.next_carries) + nodes_of(traced.backward.next_carries)
+
+
+def with_backward(rule):
+    """The identity, with `rule(x, g)` for its derivative."""
+    function = jax.custom_vjp(lambda x: x)
+    function.defvjp(lambda x: (x, x), lambda x, g: (rule(x, g),))
+    return function
+
+
+def with_tangent(rule):
+    """The identity, with `rule(x, t)` for its derivative in forward mode."""
+    function = jax.custom_jvp(lambda x: x)
+    function.defjvp(lambda xs, ts: (xs[0], rule(xs[0], ts[0])))
+    return function
+
+
+def printing(x):
+    jax.debug.print("{}", x)
+    return x
+
+
+steeper = with_backward(lambda x, g: 3 * g)
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda h: jnp.cumsum(h, -1), "cumsum"),
+        (jnp.sort, "sort"),
+        (lambda h: nn.one_hot(h.argmax(-1), 4), "argmax"),
+        (jax.lax.lgamma, "lgamma"),
+        (lambda h: h.astype(jnp.uint8).astype(h.dtype), "uint8"),
+        (lambda h: jnp.einsum("bi,bij->bj", h, h[:, None] * h[..., None]), "differs from row"),
+        (printing, "side effect"),
+        (lambda h: jax.pure_callback(np.sin, h, h), "pure_callback"),
+        (lambda h: functools.reduce(lambda y, _: -y, range(1600), h), "over 3000 operations"),
+        (with_backward(lambda x, g: g * g.sum(-1, keepdims=True)), "derivative that mixes units"),
+        (with_backward(lambda x, g: printing(g)), "derivative that has a side effect"),
+        (with_tangent(lambda x, t: t - t.mean(-1, keepdims=True)), "derivative that mixes units"),
+    ],
+)
+def test_other_operations_on_the_state_are_refused_by_name(function, reason):
+    with pytest.raises(NotFusableError, match=reason):
+        on_state(function)
+
+
+@pytest.mark.parametrize("batch", [1, 4])  # where a coincidence of sizes could hide it
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x - x.mean(),
+        lambda x: x - x.mean(0, keepdims=True),
+        lambda x: x * jnp.ones_like(x).sum(),
+        lambda x: x / len(x),
+        lambda x: x if len(x) % 2 else -x,
+        lambda x: x * np.arange(len(x), dtype="f4")[:, None],
+        lambda x: x[::-1],
+        lambda x: x * x[:1],
+        lambda x: jnp.roll(x, 1, 0),
+        lambda x: jnp.cumsum(x, 0),
+        lambda x: jnp.sort(x, 0),
+        lambda x: x[jnp.argsort(x[:, 0])],
+        lambda x: x * jnp.arange(len(x), dtype=x.dtype)[:, None],
+        lambda x: x + jax.random.normal(jax.random.key(0), x.shape),
+        lambda x: x @ x.T @ x,
+        lambda x: x.T.reshape(x.shape),
+        lambda x: x.reshape(x.shape[::-1]).T,
+        lambda x: jax.lax.pad(x, 0.0, [(1, -1, 0), (0, 0, 0)]),
+        lambda x: jax.lax.scan(lambda total, row: (total + row,) * 2, jnp.zeros(4), x)[1],
+    ],
+)
+def test_a_step_that_mixes_rows_is_refused_even_if_that_needs_no_state(function, batch):
+    with pytest.raises(NotFusableError, match=r"mixes rows|depends on the batch size"):
+        passes(lambda h, x: h + function(x), batch=batch)
+
+
+@pytest.mark.parametrize(
+    "rule", [lambda x, g: g * x.sum(0, keepdims=True), lambda x, g: g / len(g)]
+)
+def test_a_derivative_that_mixes_rows_is_refused(rule):
+    for function in (lambda h, x: with_backward(rule)(h), lambda h, x: h + with_backward(rule)(x)):
+        with pytest.raises(NotFusableError, match=r"mixes rows|depends on the batch size"):
+            passes(function)
+
+
+def test_a_callback_on_the_inputs_is_refused():
+    with pytest.raises(NotFusableError, match="`pure_callback`, which may mix rows"):
+        passes(lambda h, x: h + jax.pure_callback(np.sin, x, x))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: jnp.sort(x),
+        lambda x, w: jnp.fft.fft(x).real + jnp.cumsum(x, -1),
+        lambda x, w: w[x.argmax(-1)],
+        lambda x, w: jnp.take_along_axis(x, jnp.argsort(x), -1),
+        lambda x, w: jax.vmap(lambda row: jnp.convolve(row, w[0], "same"))(x),
+        lambda x, w: x @ jax.scipy.linalg.expm(w) + jnp.linalg.solve(w, w[0]),
+        lambda x, w: jax.lax.fori_loop(0, 3, lambda _, y: jnp.sin(y @ w), x),
+        lambda x, w: jax.vmap(lambda s: jax.random.normal(jax.random.key(s), (4,)))(x.argmax(-1)),
+    ],
+)
+def test_what_needs_no_state_may_be_anything(function):
+    traced = passes(lambda h, x, w: jnp.tanh(h + function(x, w)), (4, 4))
+    assert traced.forward.stages == [([], [])]
+
+
+@pytest.mark.parametrize("sizes", [{}, {"batch": 1}, {"hidden": 1}, {"batch": 4}])
+@pytest.mark.parametrize(
+    "function",
+    [
+        jax.vmap(jax.vmap(jnp.sin)),
+        jax.vmap(jnp.sin, in_axes=1, out_axes=1),
+        lambda x: jnp.sin(x.T).T,
+        lambda x: jnp.sin(x.ravel()).reshape(x.shape),
+        lambda x: jnp.sin(x[:, None]).sum(1),
+        lambda x: (jnp.sin(x), jnp.sort(x))[0],
+        lambda x: jnp.sin(x[:, ::-1])[:, ::-1],
+    ],
+)
+def test_moving_the_entries_about_changes_nothing(function, sizes):
+    ours, sine, cosine = (equations(on_state(f, **sizes)) for f in (function, jnp.sin, jnp.cos))
+    assert ours == sine != cosine
+
+
+def test_python_scalars_may_be_64_bits_wide():
+    def function(x):
+        return jnp.clip(x, -1, 2.0) * 2**30 + jnp.where(x > 0, x, 0.1) ** 2.5
+
+    narrow = equations(on_state(function))
+    with jax.enable_x64(True):
+        assert equations(on_state(function)) == narrow
+
+
+def gated(h, total, split=lambda total: jnp.split(total, 2, -1)):
+    z, n = split(total)
+    return nn.sigmoid(z) * h + jnp.tanh(n)
+
+
+@pytest.mark.parametrize(
+    ("function", "weights"),
+    [
+        (lambda h, x, w, r, b: gated(h, x @ w + b + h @ r), [(32, 64), (32, 64), (64,)]),
+        (lambda h, x, w: gated(h, jnp.concatenate([x, h], -1) @ w), [(64, 64)]),
+        (lambda h, x, w, r: gated(h, (w @ x.T + r @ h.T).T), [(64, 32), (64, 32)]),
+        (
+            lambda h, x, w, r: gated(h, x @ w + h @ r, lambda t: (t[:, ::2], t[:, 1::2])),
+            [(32, 64), (32, 64)],
+        ),
+        (lambda h, x, a, b, c, d: gated(h, [x @ a + h @ b, x @ c + h @ d], list), [(32, 32)] * 4),
+    ],
+)
+def test_however_a_gated_cell_is_written_it_is_one_product_and_saves_in_place(function, weights):
+    traced = passes(function, *weights, hidden=32)
+    [([product], [])] = traced.forward.stages
+    assert (product.parameter.inner, product.parameter.outer) == ((32,), (32, 32))
+    assert len(traced.saved) == 2  # the gates' sums, and h
+    assert len(traced.backward.results) == len(traced.backward.in_place) == 1
+    assert len(traced.forward.in_place) == 1
+
+
+@pytest.mark.parametrize(
+    ("combine", "saved"),
+    [
+        (lambda x, h: x + h, 1),
+        (lambda x, h: h - x, 1),
+        (lambda x, h: x * h, 2),
+        (lambda x, h: (x + h) * h, 2),
+        (lambda x, h: jax.lax.stop_gradient(x) + steeper(h), 1),
+    ],
+)
+def test_only_terms_that_are_just_summed_are_saved_as_one(combine, saved):
+    traced = passes(lambda h, x, w, r: jnp.sin(combine(x @ w, h @ r)), (4, 4), (4, 4))
+    assert len(traced.saved) == saved + 1
+
+
+@pytest.mark.parametrize(
+    "normalize",
+    [
+        lambda x: (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + 1e-5),
+        lambda x: (d := x - x.mean(-1, keepdims=True)) * jax.lax.rsqrt((d**2).mean(-1)[:, None]),
+        nn.standardize,
+        lambda x: x / jnp.linalg.norm(x, axis=-1, keepdims=True),
+    ],
+)
+def test_a_norm_is_one_stage_each_way(normalize):
+    traced = passes(lambda h, x: jnp.tanh(normalize(h + x)), hidden=32)
+    assert len(traced.forward.stages) == len(traced.backward.stages) == 1
+
+
+def test_blocks_are_heads_unless_something_joins_them():
+    def by_block(h, x, r):
+        return jnp.tanh(x + jnp.einsum("bnk,nkj->bnj", h.reshape(-1, 4, 8), r).reshape(h.shape))
+
+    assert passes(by_block, (4, 8, 8), hidden=32).step.heads == 4
+    assert passes(lambda *a: nn.softmax(by_block(*a)), (4, 8, 8), hidden=32).step.heads == 1
+
+
+@pytest.mark.parametrize(
+    "function", [nn.relu, jnp.abs, jnp.floor, lambda x: jnp.where(x > 1, 0, x), nn.softmax]
+)
+def test_a_function_that_jumps_branches(function):
+    assert on_state(function).forward.branches
+
+
+@pytest.mark.parametrize("function", [jnp.tanh, nn.sigmoid, nn.silu, steeper, lambda x: x**2.0])
+def test_a_smooth_function_does_not_branch(function):
+    assert not on_state(function).forward.branches
