@@ -4,6 +4,7 @@ The second shape has ten times the frames and as many labels, so every cost shou
 Run as a script, it times the beam search with and without a language model.
 """
 
+import functools
 import tempfile
 from pathlib import Path
 
@@ -26,7 +27,9 @@ def job(name: str, stretch: int) -> Measure:
     logits, labels = random_problem(rows, stretch * frames, classes, length)
     pairs = {"ctc_align": (logits, labels), "edit_distance": (logits.argmax(axis=-1), labels)}
     arguments = pairs.get(name, [logits])
-    compiled = jax.jit(getattr(jrnn, name)).lower(*arguments).compile()
+    options = {"implementation": "scan"} if name == "ctc_align" else {}
+    function = functools.partial(getattr(jrnn, name), **options)
+    compiled = jax.jit(function).lower(*arguments).compile()
     return lambda: {"ms": milliseconds(lambda: compiled(*arguments))}
 
 
