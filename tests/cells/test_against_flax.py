@@ -59,6 +59,7 @@ def test_outputs_and_gradients(cell, flax_cell, convert):
     assert_close(*results, tolerance(jnp.float64))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cell_type", "flax_cell", "convert"),
     [(jrnn.LSTMCell, nn.OptimizedLSTMCell, lstm_weights), (jrnn.GRUCell, nn.GRUCell, gru_weights)],

@@ -139,6 +139,7 @@ def test_a_poisoned_frame_spoils_its_row(poison):
     assert_only_first_row_spoiled(everything(batch)[:4], plain()[:4])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(0, 4, 3), (2, 0, 3), (2, 4, 1)], ids=str)
 @pytest.mark.parametrize("search", SEARCHES)
 def test_with_no_rows_frames_or_labels_the_empty_sequence_is_certain(search, shape):

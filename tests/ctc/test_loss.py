@@ -151,6 +151,7 @@ def test_empty_axes(implementation, shape, width, lengths, expected):
     assert np.isfinite(gradient).all()
 
 
+@pytest.mark.slow
 def test_forward_mode_and_second_derivatives(implementation):
     batch = random_batch()
     batch.logits[0, 0, 0] = -np.inf

@@ -51,6 +51,7 @@ def with_gradient(function):
     return both
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function",
     [

@@ -21,6 +21,7 @@ def assert_near(actual, expected):
     assert_allclose(actual, expected, rtol=1e-6, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [255, 256, 257])
 def test_label_lengths_around_256_from_strided_arrays(implementation, length):
     wide = random_batch(1, 1000, 10, 2 * length)

@@ -86,6 +86,7 @@ def entries(found, row):
             assert (length, score) == (0, -np.inf)
 
 
+@pytest.mark.slow
 @seeded
 @given(batch=small_batches())
 def test_a_wide_beam_equals_enumeration(every_scorer, batch):
@@ -146,6 +147,7 @@ def in_chunks(decoder, batch, max_labels, size=4):
     return state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [None, 4])
 def test_chunks_equal_the_whole(width, every_scorer):
     decoder = CTCDecoder(

@@ -77,6 +77,7 @@ def test_the_minimal_gated_unit(options, implementation):
     assert_close(results, (h, ys.swapaxes(0, 1)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"), [("LSTMCell", {}), ("GRUCell", {}), ("SimpleCell", {"residual": True})]
 )

@@ -107,6 +107,7 @@ def test_rows_around_every_boundary_without_clusters(kernels, gpu, tiling, dtype
         check(make_problem(rows, 37, dtype), tiling=tiling)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frame", [0, 90, 200], ids=["first frame", "first half", "second half"])
 def test_extreme_logits_cross_blocks_but_not_rows(kernels, frame):
     problem = make_problem(around_each_window(SEVERAL_BLOCKS), 37, blank_id=36)

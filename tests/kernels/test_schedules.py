@@ -104,7 +104,10 @@ def check_forced(name):
 
 
 @pytest.mark.default_flags
-@pytest.mark.parametrize("name", FORCED)
+@pytest.mark.parametrize(
+    "name",
+    [name if name in KINDS else pytest.param(name, marks=pytest.mark.slow) for name in FORCED],
+)
 def test_each_schedule_equals_scan(kernels, name):
     check_forced(name)
 
@@ -127,6 +130,7 @@ def test_each_schedule_equals_scan_with_other_instructions(kernels, gpu, name):
         check_forced(name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["packet", "step"])
 def test_recurrent_dropout_crosses_blocks_and_launches(kernels, name):
     cell = jrnn.GRUCell(21, recurrent_dropout=0.4)

@@ -90,6 +90,7 @@ def checked_gradient(loss, *arguments):
     return gradients
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("features", "options"),
     [

@@ -127,6 +127,7 @@ def check_two_chunks_equal_the_whole(implementation, steps, hidden_size):
     assert_close((end, np.concatenate([first, second], axis=1)), engine(params, xs, start))
 
 
+@pytest.mark.slow
 def test_a_very_long_sequence_equals_its_chunks(implementation, request):
     """pytorch#133751"""
     simulated = implementation == "pallas" and not request.config.getoption("--gpu")

@@ -46,6 +46,7 @@ def step(loss, weights, closed_over, encoded, predicted):
 whole_step = jax.jit(functools.partial(step, whole_loss))
 
 
+@pytest.mark.slow
 def test_equals_joining_whole_whatever_the_padding_holds(tile, implementation):
     tile(2, 2, 2)
     weights, closed_over, encoded, predicted = (each.copy() for each in FLOATS)

@@ -22,6 +22,7 @@ def call_exported(function, shapes, *arguments):
     return jax.export.export(jax.jit(function))(*types).call(*arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "shapes", "arguments"),
     [
