@@ -98,7 +98,8 @@ class RowReductions:
         first = self._across_lanes(shifted)
         second = self._across_lanes([self._times(x, x) for x in shifted])
         count = total([self._count(tile, width) for width in node.parameter]).astype(FLOAT)
-        offset = self._times(first, self.gpu.approximate("reciprocal", jnp.maximum(count, 1)))
+        inverse = self.gpu.approximate("reciprocal", self.gpu.maximum(count, jnp.float32(1)))
+        offset = self._times(first, inverse)
         return [count, pivot + offset, self.gpu.multiply_add(first, -offset, second)]
 
     def _spread_of_row(self, tiles: list[list[Value]], pivot: Value, count: int) -> Value:
