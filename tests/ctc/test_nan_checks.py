@@ -51,7 +51,6 @@ def with_gradient(function):
     return both
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "function",
     [

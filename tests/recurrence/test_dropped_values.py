@@ -90,7 +90,6 @@ def checked_gradient(loss, *arguments):
     return gradients
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("features", "options"),
     [

@@ -66,7 +66,6 @@ def test_a_batch_of_100_000_on_scan():
     assert_close(take(result, rows), reference.run(cell, params, xs[rows], mask=mask[rows]))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("masked", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_one_unit_on_long_sequences_trains(masked, implementation, real_size):
     batches, batch, steps = (210, 32, 700) if real_size else (20, 8, 6)

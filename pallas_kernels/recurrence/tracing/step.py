@@ -94,7 +94,9 @@ def trace_step(function: StepFunction, types: Arguments) -> Step:
         def resized(each: Any) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((rows, *each.shape[1:]), each.dtype)
 
-        return jax.make_jaxpr(function)(Arguments(types.weights, *jax.tree.map(resized, types[1:])))
+        arguments = Arguments(types.weights, *jax.tree.map(resized, types[1:]))
+        with jax.softmax_custom_jvp(False):  # JAX 0.12's rule isn't elementwise
+            return jax.make_jaxpr(function)(arguments)
 
     # A kernel runs on one device, whatever the caller's mesh.
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
