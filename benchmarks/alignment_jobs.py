@@ -36,12 +36,16 @@ def jrnn_job(shape: Shape) -> Measure:
     """The fused kernels, which must find the same path as scan."""
     problem = random_problem(*shape)
     ours, on_scan = (_compiled(name, *problem) for name in ("pallas", "scan"))
-    found, expected = jax.device_get((ours(), on_scan()))
-    assert np.isfinite(expected.scores).all()
-    np.testing.assert_array_equal(found.path, expected.path)
-    error = float(np.abs(found.scores / expected.scores - 1).max())
-    facts = {"error": error, "peak_bytes": apart(_peak_bytes, shape)}
-    return lambda: {"ms": milliseconds(ours), **facts}
+    peak_bytes = apart(_peak_bytes, shape)
+
+    def measure() -> dict[str, Any]:
+        found, expected = jax.device_get((ours(), on_scan()))
+        assert np.isfinite(expected.scores).all()
+        np.testing.assert_array_equal(found.path, expected.path)
+        error = float(np.abs(found.scores / expected.scores - 1).max())
+        return {"ms": milliseconds(ours), "error": error, "peak_bytes": peak_bytes}
+
+    return measure
 
 
 def torchaudio_job(shape: Shape) -> Measure:

@@ -1,7 +1,12 @@
-"""What is measured on the GPU. A case is a tuple that names who runs what."""
+"""What is measured on the GPU. A case prints as the end of its jobs' names."""
 
 import itertools
 from typing import NamedTuple
+
+
+def by(sizes: tuple[int, ...]) -> str:
+    """Sizes as they stand in a job's name."""
+    return "x".join(map(str, sizes))
 
 
 class Shape(NamedTuple):
@@ -12,12 +17,26 @@ class Shape(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """One recurrent layer, plain or in one of the `VARIANTS`."""
+    """One recurrent layer or a stack of them, plain or in a variant such as the `VARIANTS`."""
 
     shape: Shape
     cell: str
     dtype: str
     variant: str = ""
+    depth: int = 1
+    bidirectional: bool = False
+
+    @property
+    def kind(self) -> str:
+        return f"Bi{self.cell}" if self.bidirectional else self.cell
+
+    @property
+    def plain(self) -> "Layer":
+        return self._replace(variant="")
+
+    def __str__(self) -> str:
+        kind = f"{self.depth}x{self.kind}" if self.depth > 1 else self.kind
+        return f"{kind} {self.dtype} {by(self.shape)} {self.variant}".rstrip()
 
 
 SHAPES = {
@@ -31,7 +50,8 @@ SHAPES = {
     "h1024": Shape(32, 512, 1024, 1024),
     "b256": Shape(256, 256, 256, 256),
 }
-KINDS = list(itertools.product(("LSTM", "GRU"), ("float32", "bfloat16")))
+DTYPES = ("float32", "bfloat16")
+KINDS = list(itertools.product(("LSTM", "GRU"), DTYPES))
 MAIN = [Layer(shape, *kind) for shape in SHAPES.values() for kind in KINDS]
 
 
@@ -53,8 +73,22 @@ LARGE_SHAPES = [
     Shape(256, 100, 1024, 1024),
     Shape(4096, 64, 128, 128),
 ]
-LARGE = [Layer(shape, *kind) for shape in LARGE_SHAPES for kind in KINDS[:2]]
+LARGE = [Layer(shape, *kind) for shape in LARGE_SHAPES for kind in KINDS]
 ON_SCAN = [Layer(shape, "LSTM", "float32") for shape in (SHAPES["h256"], LARGE_SHAPES[1])]
+
+MODELS = [
+    Layer(shape, cell, dtype, depth=depth, bidirectional=bidirectional)
+    for depth, bidirectional, cell, shape in [
+        (3, True, "LSTM", Shape(32, 400, 80, 512)),
+        (2, False, "LSTM", Shape(20, 35, 650, 650)),
+        (2, True, "LSTM", Shape(64, 64, 512, 256)),
+        (5, True, "GRU", Shape(16, 300, 1312, 800)),
+        (1, False, "LSTM", Shape(256, 365, 32, 256)),
+        (3, False, "LSTM", Shape(64, 192, 24, 40)),
+    ]
+    for dtype in DTYPES
+]
+PADDED = [model._replace(variant="quarter lengths") for model in MODELS[: len(DTYPES)]]
 
 # The main cases and the CTC loss are also run with the instructions and limits of these.
 OTHER_GPUS = ("A100", "L4")
@@ -78,6 +112,29 @@ FIRST_CALLS = [
     Layer(Shape(batch, steps, hidden, hidden), "LSTM", "bfloat16")
     for batch, steps, hidden in [(32, 500, 128), (32, 5000, 128), (320, 500, 128), (32, 500, 1024)]
 ]
+
+# By the first word of their jobs' names.
+SUITES = {
+    "standard": MAIN,
+    "between": BETWEEN,
+    "large": LARGE,
+    "models": MODELS,
+    "padding": PADDED,
+    "varied": VARIED,
+}
+_SUITE_OF = {layer: suite for suite, layers in SUITES.items() for layer in layers}
+
+
+def job_name(layer: Layer, suite: str | None = None) -> str:
+    """That of the layer's job in this suite, which by default is its own of the `SUITES`."""
+    return f"{suite or _SUITE_OF[layer]} {layer}"
+
+
+def training_flops(layer: Layer) -> int:
+    """The multiplications and additions in one layer's products: those of the input and of h, and
+    for each the two of its backward pass."""
+    (batch, steps, inputs, hidden), gates = layer.shape, {"LSTM": 4, "GRU": 3}[layer.cell]
+    return 3 * 2 * batch * steps * (inputs + hidden) * gates * hidden
 
 
 def cudnn_rivals(layer: Layer) -> list[Layer]:

@@ -10,9 +10,9 @@ import numpy as np
 import optax
 from ctc_problems import random_problem
 from harness import (
-    QUICK_COMPILE,
     Measure,
     both_times,
+    compile_quickly,
     error_meter,
     jax_queue,
     milliseconds,
@@ -31,8 +31,8 @@ def _expected(shape: tuple[int, int, int, int]) -> Any:
     logits, labels = random_problem(*shape)
     with jax.enable_x64(True):
         wide = logits.astype(jnp.float64), labels
-        reference = _with_gradient(jrnn.ctc_loss, implementation="scan").lower(*wide)
-        return jax.tree.map(np.float32, jax.device_get(reference.compile(QUICK_COMPILE)(*wide)))
+        reference = compile_quickly(_with_gradient(jrnn.ctc_loss, implementation="scan"), *wide)
+        return jax.tree.map(np.float32, jax.device_get(reference(*wide)))
 
 
 def jrnn_job(shape: tuple[int, int, int, int], gpu: str | None = None) -> Measure:

@@ -2,43 +2,48 @@
 
 import collections
 import functools
+import itertools
 import math
-import multiprocessing
 import os
 import statistics
 import sys
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from concurrent import futures
+from queue import LifoQueue
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from worker import Facts, Measure, Worker
 
 import jrnn
 
-Measure = Callable[[], dict[str, Any]]
+# Each of these groups has a process that JAX's jobs never enter.
+TORCH_GROUPS = ("torch", "torchaudio")
 
-# For references, which are run once and not timed.
-QUICK_COMPILE = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
-
-_QUEUED = 20
-_prepared: dict[Hashable, Measure] = {}
+_QUEUED, _TRIES = 20, 7
+_QUICK_COMPILE = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 class Job(NamedTuple):
     """Something to measure.
 
     Attributes:
-        prepare: Compiles and checks what it needs, and returns the function that measures it.
-        group: Jobs of one group share a process, and so its caches. PyTorch's has its own.
+        prepare: Compiles what it needs, and returns the function that checks and measures it. All
+            the workers share the GPU at that stage, so anything long on it holds up every job.
+        group: Jobs of one group share a process, and so its caches.
         rivals: The names of the jobs that it is compared with, which are run whenever it is.
+        cost: Roughly how long it takes to prepare, where one plain layer is 1.
+        is_huge: Whether it needs so much of the GPU's memory that the other workers must end first.
     """
 
     prepare: Callable[[], Measure]
     group: Hashable
     rivals: tuple[Hashable, ...] = ()
+    cost: float = 1
+    is_huge: bool = False
 
 
 def normal(shape: tuple[int, ...], seed: int) -> np.ndarray:
@@ -52,44 +57,51 @@ def milliseconds(call: Callable[[], Any], wait: Any = jax.block_until_ready) -> 
     One that takes over half a second is timed once.
     """
 
-    def queue(count: int) -> float:
+    def mean_of(count: int) -> float:
         start = time.perf_counter()
         for _ in range(count):
             result = call()
         wait(result)
         return (time.perf_counter() - start) * 1e3 / count
 
-    queue(1)  # which may compile
+    mean_of(1)  # which may compile
     warm = time.perf_counter() + 0.05  # both the host and the GPU are slow after a pause
     while time.perf_counter() < warm:
-        if (first := queue(1)) > 500:
+        if (first := mean_of(1)) > 500:
             return first
-    count = max(1, min(_QUEUED, int(40 / queue(1))))
-    return statistics.median(queue(count) for _ in range(5))
+    count = max(1, min(_QUEUED, int(40 / mean_of(1))))
+    return statistics.median(mean_of(count) for _ in range(5))
 
 
 class Queue(NamedTuple):
     """How to watch one framework's queue of GPU work.
 
     Attributes:
-        stall: Queues work that keeps the GPU waiting for some tens of milliseconds.
-        is_done: Whether a result of `stall` is ready.
+        short_stall: Queues work that keeps the GPU waiting for a few milliseconds.
+        long_stall: The same, for three times as long.
+        is_done: Whether the result of a stall is ready.
         wait: Waits for the result of a call.
     """
 
-    stall: Callable[[], Any]
+    short_stall: Callable[[], Any]
+    long_stall: Callable[[], Any]
     is_done: Callable[[Any], bool]
     wait: Callable[[Any], Any]
 
 
 @functools.cache
 def jax_queue() -> Queue:
-    """Its stall is a very long sequence through one unit."""
+    return Queue(_stall(50_000), _stall(150_000), lambda ys: ys.is_ready(), jax.block_until_ready)
+
+
+def _stall(steps: int) -> Callable[[], jax.Array]:
+    """A very long sequence through one unit."""
     cell = jrnn.GRUCell(1)
-    arguments = cell.init(jax.random.key(0), 1), jax.device_put(normal((1, 150_000, 1), 0))
-    run = jax.jit(functools.partial(jrnn.run, cell, implementation="pallas"))
-    run = run.lower(*arguments).compile()
-    return Queue(lambda: run(*arguments)[1], lambda ys: ys.is_ready(), jax.block_until_ready)
+    template = jax.eval_shape(lambda: cell.init(jax.random.key(0), 1))
+    params = jax.tree.map(lambda x: normal(x.shape, 0), template)
+    arguments = jax.device_put((params, normal((1, steps, 1), 0)))
+    run = compile_quickly(functools.partial(jrnn.run, cell, implementation="pallas"), *arguments)
+    return lambda: run(*arguments)[1]
 
 
 def both_times(call: Callable[[], Any], queue: Queue) -> tuple[float, float]:
@@ -100,19 +112,30 @@ def both_times(call: Callable[[], Any], queue: Queue) -> tuple[float, float]:
     of the host's delay in noticing the end. For a call of over 2 ms the two times are one.
     """
 
-    def with_stall(count: int) -> float:
-        start, stalled = time.perf_counter(), queue.stall()
+    def behind(stall: Callable[[], Any], count: int) -> float:
+        start, stalled = time.perf_counter(), stall()
         for _ in range(count):
             result = call()
         host_kept_up = not queue.is_done(stalled)
         queue.wait(result)
         return (time.perf_counter() - start) * 1e3 if host_kept_up else math.inf
 
+    def tries(stall: Callable[[], Any]) -> Iterator[tuple[float, float]]:
+        return ((behind(stall, 1), behind(stall, 1 + _QUEUED)) for _ in range(_TRIES))
+
     call_time = milliseconds(call, queue.wait)
     if call_time > 2:
         return call_time, call_time
-    few, many = np.min([(with_stall(1), with_stall(1 + _QUEUED)) for _ in range(7)], axis=0)
+    pairs = list(itertools.takewhile(lambda pair: math.inf not in pair, tries(queue.short_stall)))
+    if len(pairs) < _TRIES:  # the host needs longer to queue these calls
+        pairs = list(tries(queue.long_stall))
+    few, many = np.min(pairs, axis=0)
     return call_time, float(many - few) / _QUEUED if math.isfinite(few + many) else call_time
+
+
+def compile_quickly(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Without tuning its matmuls, for what isn't compared by time."""
+    return jax.jit(function).lower(*arguments).compile(_QUICK_COMPILE)
 
 
 def error_meter(actual: Any, expected: Any) -> Callable[[Any, Any], float]:
@@ -120,47 +143,74 @@ def error_meter(actual: Any, expected: Any) -> Callable[[Any, Any], float]:
 
     The arguments give its arguments' types. It runs on the GPU, as the arrays are large.
     """
+    leaves, structure = jax.tree.flatten((actual, expected))
+    errors = _compile_errors(structure, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves))
+    return lambda *trees: float(np.max(jax.device_get(jax.tree.leaves(errors(*trees)))))
 
+
+@functools.cache
+def _compile_errors(structure: Any, *leaves: jax.ShapeDtypeStruct) -> Any:
     def error(ours: jax.Array, theirs: jax.Array) -> jax.Array:
         ours, theirs = ours.astype(jnp.float32), theirs.astype(jnp.float32)
         return jnp.linalg.norm(ours - theirs) / jnp.linalg.norm(theirs)
 
-    errors = jax.jit(functools.partial(jax.tree.map, error)).lower(actual, expected)
-    compiled = errors.compile(QUICK_COMPILE)
-    return lambda *trees: float(np.max(jax.device_get(jax.tree.leaves(compiled(*trees)))))
+    return compile_quickly(functools.partial(jax.tree.map, error), *structure.unflatten(leaves))
 
 
-def measure_all(jobs: Mapping[Hashable, Job]) -> Iterator[tuple[Hashable, dict[str, Any]]]:
+def measure_all(jobs: Mapping[Hashable, Job]) -> Iterator[tuple[Hashable, Facts]]:
     """Runs the jobs in worker processes, and yields each one's result. A failure is one too."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    context = multiprocessing.get_context("spawn")
+    origin = time.perf_counter()
+
+    def logged(stage: str, request: Callable[..., Facts], name: Hashable, *more: Any) -> Facts:
+        start = time.perf_counter()
+        facts, end = request(name, *more), time.perf_counter()
+        line = f"{end - origin:4.0f} s: {stage} in {end - start:.1f} s: {name} {facts or ''}"
+        sys.stderr.write(f"{line.rstrip()}\n")  # in one piece, as threads take turns
+        return facts
+
+    def turn(names: list[Hashable]) -> tuple[bool, bool]:
+        """Huge jobs go last, and else PyTorch's first, as a run that is cut off needs those."""
+        return any(jobs[name].is_huge for name in names), jobs[names[0]].group not in TORCH_GROUPS
+
+    held, failures = _prepare_all(jobs, functools.partial(logged, "prepared"))
+    for worker, names in sorted(held.items(), key=lambda each: turn(each[1])):
+        for name in names:
+            yield name, failures.get(name) or logged("measured", worker.measure, name)
+        worker.end()
+
+
+def _prepare_all(
+    jobs: Mapping[Hashable, Job], logged: Callable[..., Facts]
+) -> tuple[dict[Worker, list[Hashable]], dict[Hashable, Facts]]:
+    """The names that each worker holds, and the failures. Whichever worker is free takes the
+    costliest group that is left."""
     count = max(2, min(os.cpu_count() or 1, 16))
-    torch_worker, *others = workers = [
-        futures.ProcessPoolExecutor(1, context) for _ in range(count)
-    ]
-    load, places = dict.fromkeys(others, 0), {"torch": torch_worker}
-    for group, size in collections.Counter(job.group for job in jobs.values()).most_common():
-        if group not in places:
-            places[group] = min(load, key=load.get)
-            load[places[group]] += 1 + size
-    owners = {key: places[job.group] for key, job in jobs.items()}
-    preparing = {key: owners[key].submit(_prepare, key, job) for key, job in jobs.items()}
-    futures.wait(preparing.values())
-    for worker in workers:
-        for key in (key for key in jobs if owners[key] is worker):
-            try:
-                preparing[key].result()
-                result = worker.submit(_measure, key).result()
-            except Exception as error:
-                result = {"failure": f"{type(error).__name__}: {error}"[:500]}
-            print(key, result, file=sys.stderr, flush=True)
-            yield key, result
-        worker.submit(os._exit, 0).exception()  # which frees its GPU memory for the others
+    groups, held, failures = collections.defaultdict(list), collections.defaultdict(list), {}
+    for name, job in jobs.items():
+        groups[job.group].append(name)
+    idle: LifoQueue[Worker] = LifoQueue()
+    for _ in range(count):
+        idle.put(Worker())
 
+    def prepare_on(worker: Worker, names: list[Hashable]) -> bool:
+        held[worker] += names
+        for name in names:
+            if failure := logged(worker.prepare, name, jobs[name].prepare):
+                failures[name] = failure
+        return failures.keys().isdisjoint(names)
 
-def _prepare(key: Hashable, job: Job) -> None:
-    _prepared[key] = job.prepare()
+    def prepare(group: Hashable) -> None:
+        if group in TORCH_GROUPS:
+            prepare_on(Worker(), groups[group])
+        else:
+            worker = idle.get()
+            is_sound = prepare_on(worker, groups[group]) or not worker.is_broken()
+            idle.put(worker if is_sound else Worker())
 
+    def urgency(group: Hashable) -> float:
+        return math.inf if group in TORCH_GROUPS else sum(jobs[name].cost for name in groups[group])
 
-def _measure(key: Hashable) -> dict[str, Any]:
-    return _prepared.pop(key)()
+    with futures.ThreadPoolExecutor(count) as threads:
+        list(threads.map(prepare, sorted(groups, key=urgency, reverse=True)))
+    return held, failures

@@ -3,9 +3,7 @@
 import itertools
 from typing import NamedTuple
 
-from cases import SHAPES, Layer, Shape, cudnn_rivals
-
-DTYPES = ("float32", "bfloat16")
+from cases import DTYPES, SHAPES, Layer, Shape, by, cudnn_rivals
 
 
 class Training(NamedTuple):
@@ -28,6 +26,9 @@ class Training(NamedTuple):
         shape = self.shape._replace(batch=self.seeds * self.shape.batch)
         return self._replace(shape=shape, seeds=1)
 
+    def __str__(self) -> str:
+        return _name(self)
+
 
 class Acting(NamedTuple):
     """Forward calls of a GRU inside `lax.scan`, each from the state that the last one left."""
@@ -39,8 +40,17 @@ class Acting(NamedTuple):
     cell: str = "GRU"
     precision: str | None = None
 
+    def __str__(self) -> str:
+        return _name(self)
+
 
 Case = Training | Acting
+
+
+def _name(case: Case) -> str:
+    sets = f"{case.seeds} sets" if case.seeds > 1 else None
+    return " ".join(filter(None, [case.cell, case.dtype, by(case.shape), sets, case.precision]))
+
 
 # For each variant: its shape, and the cell and the variant of cuDNN's nearest layer.
 _VARIANTS = {

@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from harness import QUICK_COMPILE, Measure, both_times, error_meter, jax_queue, milliseconds, normal
-from recurrence_jobs import draw_params
+from harness import Measure, both_times, compile_quickly, error_meter, jax_queue, normal
+from recurrence_jobs import draw_params, in_float32
 from step_cases import Acting, Case
 
 import jrnn
@@ -82,7 +82,7 @@ def _arguments(case: Case) -> tuple[Any, ...]:
 @functools.cache
 def _compile_reference(case: Case) -> Any:
     with jax.default_matmul_precision("highest"):
-        return jax.jit(_function(case, "scan")).lower(*_arguments(case)).compile(QUICK_COMPILE)
+        return compile_quickly(_function(case, "scan"), *_arguments(case))
 
 
 def _compile(case: Case, implementation: str | None) -> tuple[Any, list[Schedule]]:
@@ -113,6 +113,7 @@ def job(case: Case, implementation: str | None) -> Measure:
     """`implementation` is that of `jrnn.run`, or for the minimal GRU "associative_scan"."""
     (call, schedules), queue = _compile(case, implementation), jax_queue()
     reference = _compile_reference(case._replace(dtype="float32"))
+    widen = compile_quickly(in_float32, _arguments(case)) if case.dtype != "float32" else tuple
     error = error_meter(call.out_info, reference.out_info)
     facts: dict[str, Any] = {
         "schedules": list(map(_describe, schedules)),
@@ -125,24 +126,7 @@ def job(case: Case, implementation: str | None) -> Measure:
     def measure() -> dict[str, Any]:
         arguments = jax.device_put(_arguments(case))
         call_time, gpu_time = both_times(lambda: call(*arguments), queue)
-        widened = jax.device_put(jax.tree.map(_widen, _arguments(case)))
-        worst = error(call(*arguments), reference(*widened))
+        worst = error(call(*arguments), reference(*widen(arguments)))
         return {"error": worst, "ms": call_time, "gpu_ms": gpu_time, **facts}
-
-    return measure
-
-
-def _widen(array: Any) -> Any:
-    return array.astype("float32", copy=False)
-
-
-def copy_job(words: int = 2**28) -> Measure:
-    """The bytes that the GPU reads and writes in a millisecond, when it does little else."""
-    fill = jax.jit(lambda: jnp.arange(words, dtype=jnp.int32)).lower().compile()
-    copy = jax.jit(jnp.negative).lower(fill.out_info).compile()
-
-    def measure() -> dict[str, Any]:
-        array = fill()
-        return {"bytes_per_ms": 2 * array.nbytes / milliseconds(lambda: copy(array))}
 
     return measure

@@ -5,14 +5,24 @@ The logits take gigabytes, so they are made only while a job is measured and has
 
 import functools
 import math
-import multiprocessing
-from concurrent import futures
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import QUICK_COMPILE, Measure, both_times, error_meter, jax_queue, milliseconds, normal
+from harness import (
+    Measure,
+    both_times,
+    compile_quickly,
+    error_meter,
+    jax_queue,
+    milliseconds,
+    normal,
+)
+from large_inputs import apart
 
 import jrnn
 
@@ -41,53 +51,59 @@ def _with_gradient(loss: Any) -> Any:
         losses, pull_back = jax.vjp(lambda floats: loss(floats, labels), floats)
         return losses, *pull_back(jnp.ones_like(losses))
 
-    return jax.jit(call)
+    return call
 
 
-def _error(actual: Any, expected: Any) -> float:
-    return error_meter(actual, expected)(actual, expected)
+def _bandwidth_meter() -> Callable[[], float]:
+    """A function for the bytes that this GPU moves in a millisecond, reads and writes together."""
+    zeros = compile_quickly(lambda: jnp.zeros(_COPIED_BYTES // 4))
+    negate = jax.jit(jnp.negative, donate_argnums=0).lower(zeros.out_info).compile()
+
+    def measure() -> float:
+        arrays = [zeros()]
+
+        def call() -> jax.Array:
+            arrays[0] = negate(arrays[0])
+            return arrays[0]
+
+        return 2 * _COPIED_BYTES / milliseconds(call)
+
+    return measure
 
 
-def _bytes_a_millisecond() -> float:
-    """How fast this GPU moves memory, reads and writes together."""
-    arrays, negate = [jnp.zeros(_COPIED_BYTES // 4)], jax.jit(jnp.negative, donate_argnums=0)
-
-    def call() -> jax.Array:
-        arrays[0] = negate(arrays[0])
-        return arrays[0]
-
-    call()
-    return 2 * _COPIED_BYTES / milliseconds(call)
+def _in_float64(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    return jrnn.rnnt_loss(jnp.float64(logits), labels, implementation="scan").astype(jnp.float32)
 
 
 def jrnn_job(shape: Shape) -> Measure:
     """The fused kernels. Their last row is checked against scan in float64, and torchaudio."""
     row, labels = _problem(shape)
-    logits = jax.ShapeDtypeStruct((shape[0], *row.shape[1:]), row.dtype)
+    repeat = compile_quickly(lambda row: jnp.broadcast_to(row, (shape[0], *row.shape[1:])), row)
     loss = functools.partial(jrnn.rnnt_loss, implementation="pallas")
-    ours, queue = _with_gradient(loss).lower(logits, labels).compile(), jax_queue()
+    ours = jax.jit(_with_gradient(loss)).lower(repeat.out_info, labels).compile()
+    last_row = compile_quickly(lambda results: tuple(each[-1:] for each in results), ours.out_info)
     with jax.enable_x64(True):
-        scan = _with_gradient(lambda x, ids: loss(jnp.float64(x), ids, implementation="scan"))
-        exact = jax.device_get(
-            scan.lower(row, labels[-1:]).compile(QUICK_COMPILE)(row, labels[-1:])
-        )
-    exact = jax.tree.map(np.float32, exact)
-    with futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as other_process:
-        theirs = other_process.submit(_torchaudio_last_row, shape).result()
+        reference = compile_quickly(_with_gradient(_in_float64), row, labels[-1:])
+    error = error_meter(last_row.out_info, last_row.out_info)
+    queue, bytes_per_ms = jax_queue(), _bandwidth_meter()
+    from_torchaudio = _torchaudio_last_row(shape)
 
     def measure() -> dict[str, Any]:
-        arguments = jnp.broadcast_to(jax.device_put(row), logits.shape), jax.device_put(labels)
-        last = tuple(each[-1:] for each in ours(*arguments))
-        difference = _error(last, theirs)
+        one_row, theirs = jax.device_put((row, from_torchaudio))
+        with jax.enable_x64(True):
+            exact = jax.block_until_ready(reference(one_row, labels[-1:]))
+        arguments = repeat(one_row), jax.device_put(labels)
+        last = last_row(ours(*arguments))
+        difference = error(last, theirs)
         call_time, gpu_time = both_times(lambda: ours(*arguments)[0], queue)
-        limit = 3 * 4 * logits.size / _bytes_a_millisecond()
+        limit = 3 * arguments[0].nbytes / bytes_per_ms()
         failure = {} if difference <= _TORCHAUDIO_ERROR else {"failure": "differs from torchaudio"}
         return failure | {
             "train_ms": call_time,
             "train_gpu_ms": gpu_time,
             "share_of_limit": limit / gpu_time,
-            "error": _error(last, exact),
-            "torchaudio_error": _error(theirs, exact),
+            "error": error(last, exact),
+            "torchaudio_error": error(theirs, exact),
             "torchaudio_difference": difference,
         }
 
@@ -112,8 +128,17 @@ def _torchaudio(row: np.ndarray, labels: np.ndarray) -> Any:
 
 
 def _torchaudio_last_row(shape: Shape) -> tuple[np.ndarray, ...]:
+    """From a process without JAX on the GPU. It comes in files, as a pipe is far slower."""
+    with tempfile.TemporaryDirectory() as folder:
+        paths = Path(folder, "loss.npy"), Path(folder, "gradient.npy")
+        apart(_save_last_row, shape, paths)
+        return tuple(map(np.load, paths))
+
+
+def _save_last_row(shape: Shape, paths: tuple[Path, ...]) -> None:
     row, labels = _problem(shape)
-    return tuple(each.cpu().numpy() for each in _torchaudio(row, labels[-1:])())
+    for path, result in zip(paths, _torchaudio(row, labels[-1:])(), strict=True):
+        np.save(path, result.cpu().numpy())
 
 
 def torch_job(shape: Shape) -> Measure:
@@ -128,6 +153,13 @@ def torch_job(shape: Shape) -> Measure:
 
 def _join(weights: jax.Array, e: jax.Array, p: jax.Array) -> jax.Array:
     return jnp.tanh(e + p) @ weights
+
+
+def _combine(results: list[Any]) -> Any:
+    """The losses and the gradients of a batch, from those of its parts."""
+    losses, gradients = zip(*results, strict=True)
+    d_weights, *d_vectors = zip(*gradients, strict=True)
+    return jnp.concatenate(losses), (sum(d_weights), *map(jnp.concatenate, d_vectors))
 
 
 def joint_job(shape: Shape, width: int) -> Measure:
@@ -152,15 +184,15 @@ def joint_job(shape: Shape, width: int) -> Measure:
         return jrnn.rnnt_loss(logits, labels, implementation="pallas")
 
     def compiled(loss: Any, arguments: Any) -> Any:
-        return _with_gradient(loss).lower(*arguments).compile(QUICK_COMPILE)
+        return compile_quickly(_with_gradient(loss), *arguments)
 
     fused, scan = (compiled(functools.partial(in_tiles, i), arguments) for i in ("pallas", "scan"))
     one_part = compiled(whole, parts[0])
+    combine = compile_quickly(_combine, [one_part.out_info] * _PARTS)
+    error = error_meter(fused.out_info, combine.out_info)
 
     def measure() -> dict[str, Any]:
-        losses, gradients = zip(*(jax.block_until_ready(one_part(*p)) for p in parts), strict=True)
-        d_weights, *d_vectors = zip(*gradients, strict=True)
-        expected = jnp.concatenate(losses), (sum(d_weights), *map(jnp.concatenate, d_vectors))
+        expected = combine([jax.block_until_ready(one_part(*part)) for part in parts])
         return {
             "train_ms": milliseconds(lambda: fused(*arguments)),
             "scan_ms": milliseconds(lambda: scan(*arguments)),
@@ -168,7 +200,7 @@ def joint_job(shape: Shape, width: int) -> Measure:
             "temporary_bytes": fused.memory_analysis().temp_size_in_bytes,
             "whole_bytes": _PARTS * one_part.memory_analysis().temp_size_in_bytes,
             "logit_bytes": 4 * batch * frames * (length + 1) * classes,
-            "error": _error(fused(*arguments), expected),
+            "error": error(fused(*arguments), expected),
         }
 
     return measure
