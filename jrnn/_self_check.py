@@ -1,4 +1,4 @@
-"""Compares each schedule of the recurrence, and the CTC loss, with scan on this machine."""
+"""Compares each schedule of the recurrence, the losses and alignment with scan on this machine."""
 
 import functools
 import timeit
@@ -16,6 +16,7 @@ from pallas_kernels.recurrence.planner import NoScheduleError, fastest, use_plan
 from pallas_kernels.recurrence.schedules import SCHEDULES
 
 BATCH, STEPS = 32, 128
+_CLASSES = 32
 # The hidden size and the type that each schedule is checked at.
 LAYERS = {
     "thread": (2, "float32"),
@@ -26,7 +27,7 @@ LAYERS = {
     "step": (256, "float32"),
 }
 # For the worst step of the worst row, where both sides round.
-_TOLERANCES = {"float32": 2e-2, "float16": 2e-2, "bfloat16": 1e-1, "ctc": 1e-3}
+_TOLERANCES = {"float32": 2e-2, "float16": 2e-2, "bfloat16": 1e-1, "loss": 1e-3, "path": 0.0}
 
 
 class Outcome(NamedTuple):
@@ -47,10 +48,13 @@ def checks() -> Iterator[tuple[str, Callable[[], Outcome]]]:
                 return _compare(on_kernel, lambda: lstm(hidden, dtype, "scan"), _TOLERANCES[dtype])
 
         yield f"{kind.name} schedule, LSTM({hidden}), {dtype}", check
-    yield (
-        "CTC loss",
-        lambda: _compare(lambda: _ctc("pallas"), lambda: _ctc("scan"), _TOLERANCES["ctc"]),
-    )
+    for name, call, tolerance in [
+        ("CTC loss", _ctc, _TOLERANCES["loss"]),
+        ("CTC alignment", _alignment, _TOLERANCES["path"]),
+        ("transducer loss", _transducer, _TOLERANCES["loss"]),
+    ]:
+        on_kernel, on_scan = functools.partial(call, "pallas"), functools.partial(call, "scan")
+        yield name, functools.partial(_compare, on_kernel, on_scan, tolerance)
 
 
 def _lstm(hidden: int, dtype: str, implementation: Implementation) -> Callable[[], Any]:
@@ -69,15 +73,35 @@ def _lstm(hidden: int, dtype: str, implementation: Implementation) -> Callable[[
 
 
 def _ctc(implementation: Implementation) -> Callable[[], Any]:
-    random = np.random.default_rng(0)
-    logits = random.standard_normal((BATCH, 3 * STEPS, 32), np.float32)
+    loss = functools.partial(jrnn.ctc_loss, implementation=implementation)
+    return _compile(_with_gradient(loss), *_logits_and_labels((3 * STEPS,), STEPS))
 
-    def loss(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
-        losses = jrnn.ctc_loss(logits, labels, implementation=implementation)
+
+def _alignment(implementation: Implementation) -> Callable[[], Any]:
+    def path(logits: jax.Array, labels: jax.Array) -> jax.Array:
+        return jrnn.ctc_align(logits, labels, implementation=implementation).path
+
+    return _compile(path, *_logits_and_labels((3 * STEPS,), STEPS))
+
+
+def _transducer(implementation: Implementation) -> Callable[[], Any]:
+    loss, length = functools.partial(jrnn.rnnt_loss, implementation=implementation), STEPS // 2
+    return _compile(_with_gradient(loss), *_logits_and_labels((STEPS, length + 1), length))
+
+
+def _logits_and_labels(positions: tuple[int, ...], length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Logits `[B, *positions, V]` and labels `[B, length]`."""
+    random = np.random.default_rng(0)
+    logits = random.standard_normal((BATCH, *positions, _CLASSES), np.float32)
+    return logits, random.integers(1, _CLASSES, (BATCH, length), np.int32)
+
+
+def _with_gradient(loss: Callable[..., jax.Array]) -> Callable[..., Any]:
+    def total(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+        losses = loss(logits, labels)
         return losses.sum(), losses[:, None]
 
-    labels = random.integers(1, 32, (BATCH, STEPS), np.int32)
-    return _compile(jax.grad(loss, has_aux=True), logits, labels)
+    return jax.grad(total, has_aux=True)
 
 
 def _compile(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
@@ -87,7 +111,7 @@ def _compile(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]
 
 
 def _compare(on_kernel: Callable[[], Any], on_scan: Callable[[], Any], tolerance: float) -> Outcome:
-    """Each argument compiles a call that returns values and gradients."""
+    """Each argument compiles a call that returns values, and any gradients."""
     try:
         calls = on_kernel(), on_scan()
         errors = jax.tree.map(_worst_error, *(call() for call in calls))

@@ -9,6 +9,8 @@ import pytest
 import jrnn
 from jrnn import __main__ as command
 from jrnn import _self_check
+from pallas_kernels import transducer
+from pallas_kernels.ctc import alignment
 from pallas_kernels.recurrence import schedules
 from pallas_kernels.recurrence.matmul import TensorCoreMatmul
 from tests.docs.samples import ROOT
@@ -38,7 +40,7 @@ def test_without_a_gpu_it_says_why_scan_runs(main, monkeypatch):
 def test_it_checks_each_schedule_that_the_gpu_has(main, kernels):
     with jrnn.assume_gpu("T4"):
         status, output = main()
-    assert (status, output.count("times scan's speed")) == (0, 6), output
+    assert (status, output.count("times scan's speed")) == (0, 8), output
     assert output.count("not used on this GPU") == 1
 
 
@@ -48,7 +50,29 @@ def test_a_wrong_kernel_fails_it(main, kernels, monkeypatch):
     monkeypatch.setattr(TensorCoreMatmul, "receive", lambda *given: receive(*given)[::-1])
     monkeypatch.setattr(_self_check, "SCHEDULES", [schedules.BlockSchedule])
     status, output = main()
-    assert (status, output.count("MISMATCH"), output.count("times scan's speed")) == (1, 1, 1)
+    assert (status, output.count("MISMATCH"), output.count("times scan's speed")) == (1, 1, 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("check", "module", "kernel"),
+    [("CTC alignment", alignment, "best_path"), ("transducer loss", transducer, "write_gradient")],
+)
+def test_a_wrong_lattice_kernel_fails_it(main, kernels, monkeypatch, check, module, kernel):
+    right = getattr(module, kernel)
+
+    def with_rows_reversed(*given, **options):
+        return jax.tree.map(lambda x: x[::-1], right(*given, **options))
+
+    monkeypatch.setattr(module, kernel, with_rows_reversed)
+    monkeypatch.setattr(_self_check, "SCHEDULES", [])
+    jax.clear_caches()  # of traces with the right kernel
+    try:
+        status, output = main()
+    finally:
+        jax.clear_caches()
+    (mismatch,) = (line for line in output.splitlines() if "MISMATCH" in line)
+    assert (status, mismatch.startswith(check)) == (1, True), output
 
 
 @pytest.mark.gpu
