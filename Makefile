@@ -8,6 +8,8 @@ PINS ?=
 ARGS ?=
 # The path of uv, to install with it instead of pip.
 UV ?=
+# The tool of compute-sanitizer: memcheck, racecheck, initcheck or synccheck.
+TOOL ?= memcheck
 
 # With an NVIDIA GPU, the extra for the CUDA version that its driver supports.
 driver := $(shell nvidia-smi -L >/dev/null 2>&1 && nvidia-smi 2>/dev/null)
@@ -20,7 +22,7 @@ pip = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check --pref
 install = $(if $(UV),$(UV) pip install --quiet --python $(@D),$(pip))
 pytest = $(<D)/bin/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
-.PHONY: help demo test test-peers test-gpu test-architectures docs lint clean
+.PHONY: help demo test test-peers test-gpu sanitize test-architectures docs lint clean
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' Makefile
@@ -37,6 +39,13 @@ test-peers: $(VENVS)/peers/ready ## compare with PyTorch, Keras and onnxruntime
 test-gpu: $(VENVS)/test/ready ## run the tests on a GPU, and fail without one
 	$(pytest) --gpu $(ARGS)
 	XLA_FLAGS= $(pytest) --gpu -m default_flags $(ARGS) || test $$? = 5  # 5: ARGS chose none of them
+
+# XLA's usual pool of memory would hide a write past an array's end. Libraries probe the driver with
+# calls that may fail, and those are not errors.
+sanitize: $(VENVS)/test/ready ## run the schedules' tests on a GPU under compute-sanitizer
+	XLA_PYTHON_CLIENT_ALLOCATOR=platform \
+	compute-sanitizer --tool $(TOOL) --error-exitcode 1 --report-api-errors no --launch-timeout 120 \
+	$(<D)/bin/python -m pytest --gpu tests/kernels/test_schedules.py $(ARGS)
 
 test-architectures: $(VENVS)/architectures/ready ## compile the kernels for every GPU, with no GPU
 	$(pytest) tests/architectures $(ARGS)
