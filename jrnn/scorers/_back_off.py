@@ -20,6 +20,9 @@ START, END, UNKNOWN = "<s>", "</s>", "<unk>"
 UNLISTED_UNKNOWN = -100 * math.log(10)  # the log-probability that KenLM gives a missing <unk>
 _NO_HISTORY = 2**31 - 1  # the source of the 1-grams, which are never looked up
 
+# Scalars, not one array: XLA then puts the look-ups of all orders into a neighbour's GPU kernel.
+History = tuple[Array, ...]
+
 
 class BackOffModel(TypedDict):
     arcs: Arcs
@@ -56,7 +59,7 @@ def build_model(arpa: Arpa) -> BackOffModel:
         _refuse_repeats(arpa, section, arcs)
         log_probs[arcs], back_offs[arcs] = section.log_probs, section.back_offs
     return BackOffModel(
-        arcs=build_arcs(sources, labels),
+        arcs=build_arcs(sources, labels, 1 + words),
         log_probs=jnp.asarray(log_probs),
         back_offs=jnp.asarray(back_offs),
         start=jnp.array([arpa.words[START]] + [NO_ARC] * (len(arpa.sections) - 1), jnp.int32),
@@ -65,20 +68,23 @@ def build_model(arpa: Arpa) -> BackOffModel:
     )
 
 
-def log_probability(model: BackOffModel, history: Array, words: Array) -> Array:
+def start(model: BackOffModel) -> History:
+    """The history <s>."""
+    return tuple(model["start"])
+
+
+def log_probability(model: BackOffModel, history: History, words: Array) -> Array:
     """Of each word after the history: the longest n-gram's, plus the back-offs of longer ones."""
-    contexts = jnp.expand_dims(history[:-1], range(1, 1 + words.ndim))
-    longer = model["log_probs"][find_arcs(model["arcs"], contexts, words[None])]
     result = model["log_probs"][words]
-    for listed, back_off in zip(longer, model["back_offs"][history[:-1]], strict=True):
-        result = jnp.where(listed < jnp.inf, listed, result + back_off)
+    for context in history[:-1]:
+        listed = model["log_probs"][find_arcs(model["arcs"], context, words)]
+        result = jnp.where(listed < jnp.inf, listed, result + model["back_offs"][context])
     return result
 
 
-def extend(model: BackOffModel, history: Array, word: Array) -> Array:
+def extend(model: BackOffModel, history: History, word: Array) -> History:
     """The history after one more word."""
-    longer = find_arcs(model["arcs"], history[:-1], word)
-    return jnp.concatenate([word[None], longer])
+    return word, *(find_arcs(model["arcs"], context, word) for context in history[:-1])
 
 
 def _number_ngrams(

@@ -45,7 +45,7 @@ def build_lexicon(words: Mapping[str, int], log_probs: np.ndarray, texts: Sequen
     sources, labels, targets = np.fromiter(arcs, np.dtype((np.int32, 3))).T
     return Lexicon(
         texts=jnp.array([numbers[text] for text in texts], jnp.int32),
-        arcs=build_arcs(sources, labels),
+        arcs=build_arcs(sources, labels, len(numbers)),
         targets=jnp.asarray(np.insert(targets, 0, OUTSIDE)),
         words=jnp.asarray(state_words),
         best_log_probs=jnp.asarray(np.array(best, np.float32)),

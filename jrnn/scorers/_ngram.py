@@ -10,6 +10,7 @@ from jax import Array
 
 from jrnn.scorers import _back_off
 from jrnn.scorers._arpa import FilePath, read_arpa
+from jrnn.scorers._back_off import History
 from jrnn.scorers._scorer import LookUpScorer
 from jrnn.scorers._vocabulary import check_vocabulary, refuse_mismatch
 
@@ -61,17 +62,17 @@ class NGram(LookUpScorer):
         unknown = _back_off.unknown_word(arpa)
         return cls(model, jnp.array([arpa.words.get(each, unknown) for each in tokens], jnp.int32))
 
-    def initial_state(self) -> Array:
-        return self.model["start"]
+    def initial_state(self) -> History:
+        return _back_off.start(self.model)
 
-    def scores(self, state: Array) -> Array:
+    def scores(self, state: History) -> Array:
         return _back_off.log_probability(self.model, state, self.words)
 
-    def advance(self, state: Array, label: Array) -> Array:
+    def advance(self, state: History, label: Array) -> History:
         return _back_off.extend(self.model, state, self.words[label])
 
-    def final_score(self, state: Array) -> Array:
+    def final_score(self, state: History) -> Array:
         return _back_off.log_probability(self.model, state, self.model["end"])
 
-    def _scores_of(self, state: Array, labels: Array) -> Array:
+    def _scores_of(self, state: History, labels: Array) -> Array:
         return _back_off.log_probability(self.model, state, self.words[labels])

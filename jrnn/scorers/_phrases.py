@@ -109,7 +109,7 @@ def _build(phrases: list[list[int]], classes: int) -> _Automaton:
     sources, labels, targets = np.fromiter(arcs, np.dtype((np.int32, 3))).T
     beginnings = [children[_ROOT].get(label, _ROOT) for label in range(classes)]
     return _Automaton(
-        arcs=build_arcs(sources, labels),
+        arcs=build_arcs(sources, labels, classes),
         targets=jnp.asarray(np.insert(targets, 0, _ROOT)),
         beginnings=jnp.asarray(np.array(beginnings, np.int32)),
         finished=jnp.asarray(finished),

@@ -13,6 +13,7 @@ from jax import Array
 from jrnn import _checks
 from jrnn.scorers import _back_off
 from jrnn.scorers._arpa import FilePath, read_arpa
+from jrnn.scorers._back_off import History
 from jrnn.scorers._lexicon import EMPTY, NO_WORD, Lexicon, build_lexicon, spell
 from jrnn.scorers._scorer import LookUpScorer
 from jrnn.scorers._vocabulary import check_vocabulary, refuse_mismatch
@@ -20,7 +21,7 @@ from jrnn.scorers._vocabulary import check_vocabulary, refuse_mismatch
 _WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's mark
 _LOWEST_GUESS = _back_off.UNLISTED_UNKNOWN  # a guess of -inf could never be taken back
 
-_State = tuple[Array, Array]  # the history of finished words, and the lexicon's state
+_State = tuple[History, Array]  # the finished words, and the lexicon's state
 
 
 @final
@@ -99,14 +100,14 @@ class WordNGram(LookUpScorer):
         return cls(model, lexicon, jnp.array(ends_word), jnp.float32(unknown_score))
 
     def initial_state(self) -> _State:
-        return self.model["start"], jnp.int32(EMPTY)
+        return _back_off.start(self.model), jnp.int32(EMPTY)
 
     def scores(self, state: _State) -> Array:
         return self._scores_of(state, jnp.arange(len(self.ends_word), dtype=jnp.int32))
 
     def advance(self, state: _State, label: Array) -> _State:
         history, prefix = state
-        history = jnp.where(self.ends_word[label], self._finish_word(state)[0], history)
+        history = _choose(self.ends_word[label], self._finish_word(state)[0], history)
         return history, self._spell(prefix, label)
 
     def final_score(self, state: _State) -> Array:
@@ -126,7 +127,7 @@ class WordNGram(LookUpScorer):
     def _spell(self, prefix: Array, labels: Array) -> Array:
         return spell(self.lexicon, jnp.where(self.ends_word[labels], EMPTY, prefix), labels)
 
-    def _finish_word(self, state: _State) -> tuple[Array, Array]:
+    def _finish_word(self, state: _State) -> tuple[History, Array]:
         """The history with the word that is being spelled, if any, and that word's score."""
         history, prefix = state
         word = self.lexicon["words"][prefix]
@@ -134,7 +135,7 @@ class WordNGram(LookUpScorer):
         word = jnp.where(word == NO_WORD, self.model["unknown"], word)
         score = _back_off.log_probability(self.model, history, word) + penalty
         longer = _back_off.extend(self.model, history, word)
-        return jnp.where(prefix == EMPTY, history, longer), jnp.where(prefix == EMPTY, 0, score)
+        return _choose(prefix == EMPTY, history, longer), jnp.where(prefix == EMPTY, 0, score)
 
     def _guess(self, prefixes: Array) -> Array:
         """The look-ahead: what each unfinished word is charged."""
@@ -147,6 +148,10 @@ class WordNGram(LookUpScorer):
     def _paid(self, state: _State) -> Array:
         guess = self._guess(state[1])
         return jnp.where(guess == -jnp.inf, 0, guess)  # a forbidden word stays forbidden
+
+
+def _choose(condition: Array, history: History, otherwise: History) -> History:
+    return tuple(jnp.where(condition, *pair) for pair in zip(history, otherwise, strict=True))
 
 
 def _within_alphabet(words: Iterable[str], texts: Iterable[str]) -> list[str]:

@@ -138,5 +138,11 @@ def test_the_hash_table_finds_every_arc_and_no_other(slots_per_arc, monkeypatch)
     held = np.random.default_rng(0).permutation(len(pairs))[:600]
     expected = np.zeros(len(pairs))
     expected[held] = np.arange(1, 601)
-    found = jax.jit(_arcs.find_arcs)(_arcs.build_arcs(*pairs[held].T), *pairs.T)
+    found = jax.jit(_arcs.find_arcs)(_arcs.build_arcs(*pairs[held].T, 30), *pairs.T)
     assert found.tolist() == expected.tolist()
+
+
+def test_a_small_hash_table_tells_all_labels_apart():
+    arcs = _arcs.build_arcs(np.int32([7, 7]), np.int32([2, 998]), 1000)
+    found = jax.jit(_arcs.find_arcs)(arcs, np.int32(7), np.arange(1000, dtype=np.int32))
+    assert np.flatnonzero(found).tolist() == [2, 998]
