@@ -13,7 +13,6 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jrnn.decoding._keys import Key, look_up
-from jrnn.decoding._ranking import pick
 from jrnn.decoding._stream import NO_LABEL
 
 
@@ -117,10 +116,9 @@ def stay(beam: Beam, frame: Frame) -> tuple[Beam, Trace]:
     return moved, trace
 
 
-def grow(beam: Beam, candidates: Candidates) -> tuple[Beam, Trace]:
-    """The longer prefixes one frame on."""
+def grow(parents: Beam, candidates: Candidates) -> tuple[Beam, Trace]:
+    """The longer prefixes one frame on. `parents` holds each candidate's entry."""
     entry, label, gain, log_prob = candidates
-    parents = pick(beam, entry)
     repeats = parents.last == label
 
     def move(parent: Paths) -> Paths:

@@ -6,7 +6,7 @@ entry. No prefix is copied in the loop: each frame notes where its paths came fr
 traced back once a chunk.
 
 On a GPU a frame costs what its kernels take to launch, and XLA makes seven of this one, or
-twelve with an n-gram model. Each further array of computed indices to gather by would add one.
+eleven with an n-gram model. Each further array of computed indices to gather by would add one.
 """
 
 import dataclasses
@@ -21,6 +21,7 @@ from jax import Array, lax
 from jrnn._logits._frames import log_probabilities, real_steps
 from jrnn.decoding import _ranking
 from jrnn.decoding._beam import Beam, Candidates, Frame, Paths, Trace, grow, stay, where
+from jrnn.decoding._growths import AllPairs, LeadingPairs
 from jrnn.decoding._ranking import best, pick, shortlist
 from jrnn.decoding._recombination import handicaps
 from jrnn.decoding._scoring import Weighted
@@ -70,7 +71,7 @@ class BeamSearch:
         classes = jnp.arange(len(log_probs), dtype=jnp.int32)
         offers = classes, jnp.where(classes == self.blank_id, -jnp.inf, log_probs)
         count = labels_tried(self.width, len(classes), [each.scorer for each in self.scorers])
-        if count < len(classes) or not self.scorers:  # `_growths` then needs them in order
+        if count < len(classes) or not self.scorers:  # `LeadingPairs` then needs them in order
             offers = shortlist(offers[1], count, offers)
         return Frame(log_probs, log_probs[self.blank_id], *offers, is_real)
 
@@ -80,15 +81,16 @@ class BeamSearch:
         stayed, trace = stay(beam, frame)
         zeros = jnp.zeros_like(beam.gain)
         staying = Candidates(beam.entries, jnp.full_like(beam.last, NO_LABEL), zeros, zeros)
-        growing = self._growing(state, frame)
+        growing, grown = self._growing(state, frame)
         candidates = jax.tree.map(lambda *parts: jnp.concatenate(parts), staying, growing)
-        scores = jnp.concatenate([stayed.summed.either, grow(beam, growing)[0].summed.either])
+        scores = jnp.concatenate([stayed.summed.either, grown.summed.either])
         if (handicap := handicaps(beam, self.scorers, states)) is not None:
             scores = scores - handicap[candidates.entry]
 
         chosen = best(scores, self.width, candidates)
         grows = chosen.label != NO_LABEL
-        kept, trace = where(grows, grow(beam, chosen), pick((stayed, trace), chosen.entry))
+        parents, unchanged = pick((beam, (stayed, trace)), chosen.entry)
+        kept, trace = where(grows, grow(parents, chosen), unchanged)
         states = tuple(
             scorer.advance(each, chosen.entry, kept.last, grows)
             for scorer, each in zip(self.scorers, states, strict=True)
@@ -101,29 +103,19 @@ class BeamSearch:
         state, trace = lax.optimization_barrier(((kept, states), trace))
         return state, (jnp.stack(trace), offset)  # one array, which one kernel stores
 
-    def _growing(self, state: _State, frame: Frame) -> Candidates:
+    def _growing(self, state: _State, frame: Frame) -> tuple[Candidates, Beam]:
+        """The candidates that grow, and what each would become."""
         beam, states = state
-        entries, ranks = self._growths(len(frame.labels))
-        labels, log_probs = frame.labels[ranks], frame.label_log_probs[ranks]
+        pairs = (AllPairs if self.scorers else LeadingPairs.among)(self.width, len(frame.labels))
+        entries, parents = pairs.of_entries((np.arange(self.width, dtype=np.int32), beam))
+        labels, log_probs = pairs.of_labels((frame.labels, frame.label_log_probs))
         gains = jnp.full(len(entries), self.label_bonus)
-        counts = beam.used[entries] & (log_probs != -jnp.inf)  # elsewhere a scorer may say anything
+        counts = parents.used & (log_probs != -jnp.inf)  # elsewhere a scorer may say anything
         for scorer, each in zip(self.scorers, states, strict=True):
             gains = gains + jnp.where(counts, scorer.gains(each, frame.labels).ravel(), 0)
-        log_probs = jnp.where(beam.holds(pick(beam.key, entries), labels), -jnp.inf, log_probs)
-        return Candidates(jnp.asarray(entries), labels, gains, log_probs)
-
-    def _growths(self, labels: int) -> tuple[np.ndarray, np.ndarray]:
-        """The pairs (entry, label), both by rank, that can reach the next beam.
-
-        Without scorers they are about W log W. Each of the first i + 1 entries has k + 1 labels as
-        good as pair (i, k), one of which may be held back as a repeat. If (i + 1) * k exceeds W,
-        the beam fills without the pair.
-        """
-        entries, counts = np.arange(self.width, dtype=np.int32), np.full(self.width, labels)
-        if not self.scorers:
-            counts = np.minimum(counts, self.width // (entries + 1) + 1)
-        ranks = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
-        return np.repeat(entries, counts), ranks.astype(np.int32)
+        log_probs = jnp.where(beam.holds(parents.key, labels), -jnp.inf, log_probs)
+        candidates = Candidates(jnp.asarray(entries), labels, gains, log_probs)
+        return candidates, grow(parents, candidates)[0]
 
 
 def labels_tried(width: int, classes: int, scorers: Sequence[Scorer]) -> int:
