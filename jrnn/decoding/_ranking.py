@@ -12,6 +12,8 @@ from jax import Array, lax
 from jrnn._platform import on_gpu
 
 _MOST_TO_COUNT = 600
+_MOST_IN_ONE_ROUND = 256
+_ENTRANTS_A_PLACE = 4  # in a heat
 _GROUP = 8
 
 
@@ -19,16 +21,15 @@ def best(scores: Array, count: int, items: Any) -> Any:
     """The entries of the pytree `items` that have the `count` highest scores, best first.
 
     This is for a loop, where waiting costs more than work. A GPU counts who beats each score all
-    at once, where a sort has dozens of stages.
+    at once, where a sort has dozens of stages. If the pairs are too many, it first counts in heats.
     """
     scores = _comparable(scores)
     if not on_gpu() or len(scores) > _MOST_TO_COUNT:
         return pick(items, lax.top_k(scores, count)[1])
-    scores = lax.optimization_barrier(scores)  # or XLA may store all the pairs
-    places, mine, theirs = jnp.arange(len(scores), dtype=jnp.int32), scores[:, None], scores[None]
-    beaten = jnp.where(places[None] < places[:, None], theirs >= mine, theirs > mine)
-    is_at = beaten.sum(axis=1, dtype=jnp.int32)[None] == places[:count, None]
-    return jax.tree.map(lambda leaf: jnp.where(is_at, leaf[None], 0).sum(1, leaf.dtype), items)
+    heats = len(scores) // (_ENTRANTS_A_PLACE * count)
+    if len(scores) > _MOST_IN_ONE_ROUND and heats > 1:
+        scores, items = _best_of_heats(scores, count, items, heats)
+    return _best_by_counting(scores, count, items)
 
 
 def shortlist(scores: Array, count: int, items: Any) -> Any:
@@ -48,6 +49,27 @@ def shortlist(scores: Array, count: int, items: Any) -> Any:
 
 def pick(tree: Any, places: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf[places], tree)
+
+
+def _best_by_counting(scores: Array, count: int, items: Any) -> Any:
+    scores = lax.optimization_barrier(scores)  # or XLA may store all the pairs
+    places, mine, theirs = jnp.arange(len(scores), dtype=jnp.int32), scores[:, None], scores[None]
+    beaten = jnp.where(places[None] < places[:, None], theirs >= mine, theirs > mine)
+    is_at = beaten.sum(axis=1, dtype=jnp.int32)[None] == places[:count, None]
+    return jax.tree.map(lambda leaf: jnp.where(is_at, leaf[None], 0).sum(1, leaf.dtype), items)
+
+
+def _best_of_heats(scores: Array, count: int, items: Any, heats: int) -> tuple[Array, Any]:
+    """The `count` best scores and items of each run of neighbours. Equals keep their order."""
+
+    def split(leaf: Array, filler: float = 0) -> Array:
+        return jnp.pad(leaf, (0, -len(leaf) % heats), constant_values=filler).reshape(heats, -1)
+
+    def run(scores: Array, items: Any) -> Any:
+        return _best_by_counting(scores, count, (scores, items))
+
+    winners = jax.vmap(run)(split(scores, -jnp.inf), jax.tree.map(split, items))
+    return jax.tree.map(jnp.ravel, winners)
 
 
 def _comparable(scores: Array) -> Array:

@@ -285,12 +285,17 @@ def test_streams_with_scorers_can_be_sharded(how, every_scorer):
     assert_close(found, decoder(logits))
 
 
-@pytest.mark.parametrize(("rank", "size"), [(_ranking.best, 82), (_ranking.shortlist, 1030)])
+@pytest.mark.parametrize(
+    ("rank", "size"),
+    [(_ranking.best, 82), (_ranking.best, 528), (_ranking.shortlist, 1030)],
+    ids=["one round", "heats", "shortlist"],
+)
 def test_a_gpu_ranks_as_a_stable_sort_does(rank, size, monkeypatch):
     monkeypatch.setattr(_ranking, "on_gpu", lambda: True)
     rng = np.random.default_rng(0)
     scores = rng.integers(0, 99, (3, size)).astype(np.float32)
     scores[0, 5], scores[1, rng.permutation(size)[9:]] = np.nan, -np.inf
+    scores[2, -20:] = 99  # all the best in one heat or group
     best = functools.partial(rank, count=17, items=jnp.arange(size))
     expected = np.argsort(-np.where(np.isnan(scores), np.inf, scores), stable=True)[:, :17]
     assert_array_equal(jax.jit(jax.vmap(best))(scores), expected)
