@@ -5,153 +5,156 @@ python benchmarks/planner_timings.py
 It needs a GPU, and rewrites planner_timings.csv. fit_planner.py reads that.
 """
 
+import ast
 import csv
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from cases import Shape
 from harness import Job, Measure, measure_all, milliseconds
+from step_jobs import CELLS
 
 import jrnn
-from pallas_kernels.recurrence import Arguments, trace_step
+from pallas_kernels import simulate
 from pallas_kernels.recurrence.config import Config
-from pallas_kernels.recurrence.passes import Passes
-from pallas_kernels.recurrence.planner import fastest, use_planner
+from pallas_kernels.recurrence.planner import use_planner
 from pallas_kernels.recurrence.problem import Problem
-from pallas_kernels.recurrence.schedules import SCHEDULES, Schedule
+from pallas_kernels.recurrence.schedules import SCHEDULES, Schedule, StepSchedule
+from pallas_kernels.recurrence.schedules.base import Arrays, Call
 from pallas_kernels.target import TARGETS, pin_target
 
 TIMINGS = Path(__file__).with_suffix(".csv")
 STEPS, INPUTS = 192, 16
-# B and H of an LSTM, for each GPU whose instructions and limits are assumed.
+# B and H, for each GPU whose instructions and limits are assumed, and each cell.
 SIZES = {
-    "H100": [
-        (256, 256),
-        (32, 512),
-        (1, 768),
-        (32, 1024),
-        (256, 512),
-        (256, 1024),
-        (80, 1150),
-        (64, 1536),
-        (32, 2048),
+    ("H100", "LSTM"): [
+        *[(32, 64), (32, 128), (100, 128), (4096, 128), (32, 256), (256, 256), (500, 320)],
+        *[(32, 512), (512, 512), (64, 650), (1, 768), (128, 768), (500, 768), (16, 800)],
+        *[(32, 1024), (256, 1024)],
+        *[(80, 1150), (64, 1536), (32, 2048)],
     ],
-    "A100": [
-        (32, 128),
-        (100, 128),
-        (32, 256),
-        (256, 256),
-        (7, 320),
-        (32, 512),
-        (64, 650),
-        (32, 1024),
-    ],
+    ("H100", "LSTM with layer norm"): [(32, 256), (128, 768)],
+    ("H100", "projected LSTM"): [(128, 768)],
+    ("H100", "GRU, reset before"): [(128, 768)],
+    ("A100", "LSTM"): [(32, 128), (32, 256), (256, 256), (32, 512), (64, 650), (32, 1024)],
 }
-CONFIGS_A_KIND = {"block": 2, "cluster": 1, "packet": 5, "counter": 3, "step": 1}
+_MOST_CONFIGS, _WORST_RATIO = 4, 1.6  # of each kind; and to the best that the model knows
 # The step schedule's time here includes a copy of its in-place array, which matters above this.
 _LARGEST_STEP_BATCH = 100
+
+
+class Pass(NamedTuple):
+    """The forward or the backward half of training one of `step_jobs.CELLS`."""
+
+    gpu: str
+    cell: str
+    batch: int
+    hidden: int
+    dtype: str
+    backward: bool
+
+
 CONFIG_FIELDS = [field.name for field in dataclasses.fields(Config)][1:]
-COLUMNS = ["gpu", "batch", "hidden", "dtype", "backward", "schedule", *CONFIG_FIELDS, "nanoseconds"]
-
-
-def lstm_problem(gpu: str, batch: int, hidden: int, dtype: str, backward: bool) -> Problem:
-    passes = _lstm_passes(hidden, dtype)
-    program = passes.backward if backward else passes.forward
-    return Problem.of(program, sets=1, batch=batch, sides=1, target=TARGETS[gpu])
-
-
-def _lstm(hidden: int, dtype: Any) -> tuple[jrnn.LSTMCell, Any]:
-    """The cell, and the types of its parameters."""
-    cell = jrnn.LSTMCell(hidden)
-    return cell, jax.eval_shape(lambda: cell.init(jax.random.key(0), INPUTS, dtype=dtype))
+COLUMNS = [*Pass._fields, "schedule", *CONFIG_FIELDS, "nanoseconds"]
 
 
 @functools.cache
-def _lstm_passes(hidden: int, dtype: str) -> Passes:
-    cell, params = _lstm(hidden, dtype)
+def traced(half: Pass) -> tuple[Problem, Call]:
+    """What `jrnn.run` gives the planner, and then the schedule, with types for its arrays."""
+    cell, found = CELLS[half.cell](Shape(half.batch, STEPS, INPUTS, half.hidden)), {}
 
-    def step(arguments: Arguments) -> tuple[list[jax.Array], list[jax.Array]]:
-        params, (h, c) = tree.unflatten(arguments.weights), arguments.state
-        state, y = cell.step(params, jrnn.LSTMState(h=h, c=c), *arguments.steps)
-        return [state.h, state.c], [y]
+    class Recorder(StepSchedule):
+        def launch(self, call: Call) -> Arrays:
+            problem, program = self.config.problem, call.program
+            arrays, weights = jax.tree.map(_type, (call.arrays, call.weights))
+            found[problem.backward] = problem, call._replace(arrays=arrays, weights=weights)
+            results = self._types(program, program.results, problem.batch, STEPS)
+            results |= self._types(program, [*program.carries, *program.totals], problem.batch)
+            return jax.tree.map(jnp.zeros_like, results)
 
-    weights, tree = jax.tree.flatten(params)
-    x, h = jax.ShapeDtypeStruct((1, INPUTS), dtype), jax.ShapeDtypeStruct((1, hidden), jnp.float32)
-    return Passes(trace_step(step, Arguments(weights, [], [x], [h, h])), masked=False, resets=False)
+    def train(xs: jax.Array) -> Any:
+        params = cell.init(jax.random.key(0), INPUTS, dtype=half.dtype)
+        run = functools.partial(jrnn.run, cell, implementation="pallas")
+        ys, pull_back = jax.vjp(lambda params, xs: run(params, xs)[1], params, xs)
+        return pull_back(ys)
+
+    planner = use_planner(lambda problem: next(Recorder.candidates(problem)))
+    with pin_target(TARGETS[half.gpu]), simulate(), planner:
+        jax.jit(train).lower(jax.ShapeDtypeStruct((half.batch, STEPS, INPUTS), half.dtype))
+    return found[half.backward]
+
+
+def _type(array: jax.Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)
 
 
 def worth_timing(problem: Problem) -> Iterator[Schedule]:
-    """Of each kind, the model's best few with different blocks or rows."""
-    for kind in SCHEDULES:
-        if kind.name == "step" and problem.batch > _LARGEST_STEP_BATCH:
-            continue
-        best: dict[tuple[int, int], Schedule] = {}
-        for each in sorted(kind.candidates(problem), key=lambda each: each.nanoseconds()):
-            best.setdefault((each.config.blocks, each.config.rows), each)
-        yield from itertools.islice(best.values(), CONFIGS_A_KIND.get(kind.name, 0))
+    """Of each kind, the model's best few that differ in more than their details."""
+    ranked = [sorted(kind.candidates(problem), key=kind.nanoseconds) for kind in SCHEDULES]
+    limit = _WORST_RATIO * min(each[0].nanoseconds() for each in ranked if each)
+    for candidates in ranked:
+        best: dict[tuple[int, ...], Schedule] = {}
+        for each in candidates:
+            config, is_step = each.config, each.name == "step"
+            if each.nanoseconds() < limit and not (is_step and problem.batch > _LARGEST_STEP_BATCH):
+                outline = config.blocks, config.rows, config.turns, config.team
+                best.setdefault((*outline, config.by_warpgroups), each)
+        yield from itertools.islice(best.values(), _MOST_CONFIGS)
+
+
+def as_row(half: Pass, schedule: Schedule) -> tuple[Any, ...]:
+    return *half, schedule.name, *(getattr(schedule.config, name) for name in CONFIG_FIELDS)
+
+
+def from_row(row: Iterable[Any]) -> tuple[Pass, Schedule]:
+    gpu, cell, batch, hidden, dtype, backward, name, *fields = map(str, row)
+    half = Pass(gpu, cell, int(batch), int(hidden), dtype, backward == "True")
+    [kind] = [each for each in SCHEDULES if each.name == name]
+    return half, kind(Config(traced(half)[0], *map(ast.literal_eval, fields)))
 
 
 def read_timings(path: Path = TIMINGS) -> list[tuple[Schedule, float]]:
     """Each schedule that was timed, and its nanoseconds a step."""
-    kinds = {kind.name: kind for kind in SCHEDULES}
-
-    def parse(row: dict[str, str]) -> tuple[Schedule, float]:
-        sizes = int(row["batch"]), int(row["hidden"])
-        problem = lstm_problem(row["gpu"], *sizes, row["dtype"], row["backward"] == "True")
-        config = Config(problem, *(int(row[name]) for name in CONFIG_FIELDS))
-        return kinds[row["schedule"]](config), float(row["nanoseconds"])
-
     with path.open(newline="") as file:
-        return list(map(parse, csv.DictReader(file)))
+        _, *rows = csv.reader(file)
+    return [(from_row(row[:-1])[1], float(row[-1])) for row in rows]
 
 
-def compile_pass(schedule: Schedule) -> tuple[Any, Any]:
-    """One half of training with `jrnn.run`, on this schedule, and the types of its arguments."""
-    problem = schedule.config.problem
-    [product] = problem.products
-    cell, params = _lstm(problem.width, product.dtype)
-    xs = jax.ShapeDtypeStruct((problem.batch, STEPS, INPUTS), product.dtype)
-
-    def planner(asked: Problem) -> Schedule:
-        if asked.backward != problem.backward:
-            return fastest(asked)
-        if asked != problem:
-            raise ValueError(f"jrnn.run has {asked}, but the schedule is for {problem}.")
-        return schedule
-
-    def forward(params: Any, xs: jax.Array) -> Any:
-        run = functools.partial(jrnn.run, cell, implementation="pallas")
-        return jax.vjp(lambda params, xs: run(params, xs)[1], params, xs)
-
-    def backward(d_ys: jax.Array, pull_back: Any) -> Any:
-        return pull_back(d_ys)
-
-    with pin_target(problem.target), use_planner(planner):
-        types = jax.eval_shape(forward, params, xs) if problem.backward else (params, xs)
-        return jax.jit(backward if problem.backward else forward).lower(*types).compile(), types
-
-
-def job(schedule: Schedule) -> Measure:
+def job(row: tuple[Any, ...]) -> Measure:
     """A persistent kernel is timed by itself; the step schedule as the call less all outside it."""
     from jax.experimental.mosaic.gpu.profiler import Cupti
 
-    call, types = compile_pass(schedule)
-    fill = jax.jit(lambda: jax.tree.map(_filled, types)).lower().compile()
+    half, schedule = from_row(row)
+    problem, call = traced(half)
+
+    def launch() -> jax.Array:
+        arrays, weights = jax.tree.map(_filled, (call.arrays, call.weights))
+        results = schedule.launch(call._replace(arrays=arrays, weights=weights))
+        return jnp.abs(results[call.program.results[0].name].astype(jnp.float32)).mean()
+
+    # The profiler doesn't see into a CUDA graph, so only the step schedule's loop may become one.
+    options = {"xla_gpu_graph_min_graph_size": 1000, "xla_gpu_autotune_level": 0}
+    if schedule.name == "step":
+        options = {"xla_gpu_graph_min_graph_size": 12}
+    with pin_target(problem.target):
+        compiled = jax.jit(launch).lower().compile(options)
 
     def measure() -> dict[str, Any]:
-        arguments = fill()
-        _, kernels = Cupti(finalize=False).measure(call, aggregate=False)(*arguments)
+        _, kernels = Cupti(finalize=False).measure(compiled, aggregate=False)()
         names, times = zip(*kernels, strict=True)
         own = [index for index, name in enumerate(names) if name.startswith(schedule.grid.name)]
+        if not own:
+            return {"failure": "the profiler missed the kernel"}
         taken = sum(times[own[0] : own[-1] + 1])
         if schedule.name == "step":  # whose gaps between launches count too
-            taken += milliseconds(lambda: call(*arguments)) - sum(times)
+            taken += milliseconds(compiled) - sum(times)
         return {"nanoseconds": round(taken * 1e6 / STEPS)}
 
     return measure
@@ -160,32 +163,22 @@ def job(schedule: Schedule) -> Measure:
 def _filled(like: jax.ShapeDtypeStruct) -> jax.Array:
     """Small values that vary, as tensor cores run faster on zeros."""
     ramp = jnp.arange(np.prod(like.shape), dtype=jnp.int32) % 10007
-    return (0.03 * jnp.sin(ramp.astype(jnp.float32) * 12.9)).astype(like.dtype).reshape(like.shape)
+    return ((ramp * ramp % 1021 - 510) * 2.0**-14).astype(like.dtype).reshape(like.shape)
 
 
-def time_all(schedules: list[tuple[str, Schedule]], path: Path) -> None:
-    jobs = {}
-    for gpu, schedule in schedules:
-        config, problem = schedule.config, schedule.config.problem
-        dtype = problem.products[0].dtype
-        row = gpu, problem.batch, problem.width, dtype, problem.backward, schedule.name
-        row += tuple(getattr(config, name) for name in CONFIG_FIELDS)
-        jobs[row] = Job(functools.partial(job, schedule), row)
-    results = dict(measure_all(jobs))
-    rows = [(*row, results[row]["nanoseconds"]) for row in jobs]
-    with path.open("w", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows([COLUMNS, *rows])
+def all_rows() -> Iterator[tuple[Any, ...]]:
+    for (gpu, cell), sizes in SIZES.items():
+        for size, *kind in itertools.product(sizes, ["float32", "bfloat16"], [False, True]):
+            half = Pass(gpu, cell, *size, *kind)
+            yield from (as_row(half, each) for each in worth_timing(traced(half)[0]))
 
 
 def main() -> None:
-    kinds = list(itertools.product(["float32", "bfloat16"], [False, True]))
-    schedules = [
-        (gpu, schedule)
-        for gpu, sizes in SIZES.items()
-        for size, kind in itertools.product(sizes, kinds)
-        for schedule in worth_timing(lstm_problem(gpu, *size, *kind))
-    ]
-    time_all(schedules, TIMINGS)
+    jobs = {row: Job(functools.partial(job, row), row) for row in all_rows()}
+    results = dict(measure_all(jobs))
+    rows = [(*row, results[row]["nanoseconds"]) for row in jobs if "failure" not in results[row]]
+    with TIMINGS.open("w", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows([COLUMNS, *rows])
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ LAYERS = {
     "cluster": (256, "bfloat16"),
     "packet": (256, "float32"),
     "counter": (256, "bfloat16"),
+    "team": (512, "bfloat16"),
     "step": (256, "float32"),
 }
 # For the worst step of the worst row, where both sides round.

@@ -28,6 +28,7 @@ class Feature(enum.Flag):
     TF32_TIES_TO_EVEN = enum.auto()  # cvt.rn.tf32
     CLUSTERS = enum.auto()  # with st.async, and barriers that count bytes
     BULK_COPY = enum.auto()
+    WARPGROUP_MMA = enum.auto()  # wgmma, which later GPUs don't have
 
     AMPERE = ASYNC_COPY | BFLOAT16 | TF32 | DEEP_MMA | PACKED_CONVERT | NAN_MAX
     HOPPER = AMPERE | TF32_TIES_TO_EVEN | CLUSTERS | BULK_COPY
@@ -59,7 +60,8 @@ class Target:
             # A cluster lies within one of at most eight groups of SMs, and SMs come in pairs. So
             # from 114 SMs up, some group has 16. A launch that finds no room aborts the process.
             max_cluster = 16 if sms >= 114 else min(_PORTABLE_CLUSTER, sms)
-            return cls(Feature.HOPPER, sms, shared_bytes, max_cluster, 4)
+            features = Feature.HOPPER | Feature.WARPGROUP_MMA if major == 9 else Feature.HOPPER
+            return cls(features, sms, shared_bytes, max_cluster, 4)
         if major > 10:  # their bulk copy into a cluster's memory is a slow system call
             features = Feature.HOPPER & ~Feature.BULK_COPY
             return cls(features, sms, shared_bytes, min(_PORTABLE_CLUSTER, sms), 16)

@@ -23,7 +23,7 @@ def main(monkeypatch, capsys):
     monkeypatch.setattr(_self_check, "BATCH", 3)
     monkeypatch.setattr(_self_check, "STEPS", 4)
     small = {name: (min(size, 32), dtype) for name, (size, dtype) in _self_check.LAYERS.items()}
-    monkeypatch.setattr(_self_check, "LAYERS", small)
+    monkeypatch.setattr(_self_check, "LAYERS", small | {"team": (128, "bfloat16")})
     return lambda: (command.main(), capsys.readouterr().out)
 
 
@@ -40,7 +40,7 @@ def test_without_a_gpu_it_says_why_scan_runs(main, monkeypatch):
 def test_it_checks_each_schedule_that_the_gpu_has(main, kernels):
     with jrnn.assume_gpu("T4"):
         status, output = main()
-    assert (status, output.count("times scan's speed")) == (0, 8), output
+    assert (status, output.count("times scan's speed")) == (0, 9), output
     assert output.count("not used on this GPU") == 1
 
 

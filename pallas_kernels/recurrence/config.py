@@ -14,6 +14,7 @@ from pallas_kernels.recurrence.matmul_tiling import (
     MatmulTiling,
     best_split,
     block_tiles,
+    one_way_team,
     tile_matmul,
 )
 from pallas_kernels.recurrence.problem import Problem, StageShape, ceil_div
@@ -35,6 +36,11 @@ class Config:
             stay in shared memory.
         prefetch: How many steps' inputs are in flight or in use.
         tile_pairs: The pairs of units in a unit tile that have a thread.
+        team: Blocks in a team (see `MatmulTiling`), or 0 for each product's `one_way_team`.
+        turns: How many sets of `rows` a block group owns, and works on in turn.
+        streamed: The fragments of a thread's weights that find no room on chip, and are read anew
+            for each product.
+        by_warpgroups: Whether four warps multiply together, and read their operands only once.
     """
 
     problem: Problem
@@ -46,6 +52,10 @@ class Config:
     weight_registers: int = 128
     prefetch: int = 4
     tile_pairs: int = PAIRS
+    team: int = 0
+    turns: int = 1
+    streamed: int = 0
+    by_warpgroups: bool = False
 
     def __post_init__(self) -> None:
         if not (
@@ -63,7 +73,8 @@ class Config:
 
     @property
     def row_groups(self) -> int:
-        return ceil_div(self.problem.batch, self.rows)
+        """The block groups that share a batch."""
+        return ceil_div(self.problem.batch, self.rows * self.turns)
 
     @property
     def block_groups(self) -> int:
@@ -105,15 +116,18 @@ class Config:
     def matmuls(self) -> dict[Product, MatmulTiling]:
         products = self.problem.products
         largest = max(products, key=lambda p: sum(p.inner) * sum(p.outer), default=None)
-        warps = self.warps - self.idle_warps
+        warps, together = self.warps - self.idle_warps, self.by_warpgroups
 
-        def tiling(product: Product) -> MatmulTiling:
-            split_k = (
-                self.split_k if product is largest else best_split(product, self.blocks, warps)
-            )
-            return tile_matmul(product, self.blocks, self.rows, warps, split_k)
+        def tiling(product: Product, stage: StageShape) -> MatmulTiling:
+            team = self.team or one_way_team(product, self.blocks)
+            if self.team and stage.reduction_words:  # which all blocks gather, with the operands
+                team = 1
+            split_k = self.split_k
+            if product is not largest:
+                split_k = best_split(product, self.blocks, team, warps, together)
+            return tile_matmul(product, self.blocks, team, self.rows, warps, split_k, together)
 
-        return {product: tiling(product) for product in products}
+        return {each: tiling(each, s) for s in self.problem.stages for each in s.products}
 
     @cached_property
     def fragments(self) -> int:
@@ -122,7 +136,11 @@ class Config:
     def shared_fragments(self, tiling: MatmulTiling) -> int:
         """A product's fragments in shared memory. Every product has the same share there."""
         spilled = max(0, self.fragments - self.weight_registers // 4)
-        return ceil_div(tiling.fragments * spilled, self.fragments)
+        outside = ceil_div(tiling.fragments * spilled, self.fragments)
+        return max(0, outside - self.streamed_fragments(tiling))
+
+    def streamed_fragments(self, tiling: MatmulTiling) -> int:
+        return ceil_div(tiling.fragments * self.streamed, self.fragments)
 
     @cached_property
     def stages(self) -> list["StageTiling"]:
@@ -137,9 +155,11 @@ class Config:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Channel:
-    """What each block of a group receives from the whole group, in one stage.
+    """What each block of a group receives from its peers, in one stage.
 
     Attributes:
+        peers: The blocks that it receives from, itself included: its team if the channel scatters,
+            and otherwise one block of each team.
         scatters: Whether each block gets other words, where otherwise all get the same.
         spare_bit: Whether the words are float32 that are rounded anyway, and can spare their last
             bit.
@@ -147,6 +167,7 @@ class Channel:
     """
 
     words: int
+    peers: int
     scatters: bool
     spare_bit: bool
     has_products: bool
@@ -157,9 +178,8 @@ class Channel:
 class StageTiling:
     """A stage's inboxes in shared memory.
 
-    `gathered` has the operands of the products that gather, and then the reductions; their partial
-    sums stay in the block. The products that scatter keep their operands there, and fill
-    `scattered`.
+    `gathered` has the operands of the products that gather, and then the reductions. `scattered`
+    has the partial sums of those that scatter. The other operands and sums stay in the block.
     """
 
     config: Config = dataclasses.field(repr=False)
@@ -167,11 +187,11 @@ class StageTiling:
 
     @cached_property
     def gathering(self) -> list[MatmulTiling]:
-        return [each for each in self._matmuls if not each.scatters]
+        return [each for each in self.matmuls if each.gathers]
 
     @cached_property
     def scattering(self) -> list[MatmulTiling]:
-        return [each for each in self._matmuls if each.scatters]
+        return [each for each in self.matmuls if each.scatters]
 
     @property
     def reduction_words(self) -> int:
@@ -183,25 +203,27 @@ class StageTiling:
         config = self.config
         reduced = config.rows * config.blocks * config.unit_tiles * self.reduction_words
         words = sum(each.operand_words for each in self.gathering) + reduced
-        spare_bit = not reduced and self._all_rounded(self.gathering)
-        return Channel(words, False, spare_bit, bool(self.gathering), bool(reduced))
+        rounded = all(m.product.dtype == FLOAT and not m.product.exact for m in self.gathering)
+        peers = self.gathering[0].senders if self.gathering else config.blocks
+        return Channel(
+            words, peers, False, rounded and not reduced, bool(self.gathering), bool(reduced)
+        )
 
     @cached_property
     def scattered(self) -> Channel:
         words = sum(each.partial_words for each in self.scattering)
-        return Channel(words, True, self._all_rounded(self.scattering), True, False)
+        peers = self.scattering[0].team if self.scattering else 1
+        spare_bit = all(m.partial_dtype == FLOAT and not m.product.exact for m in self.scattering)
+        return Channel(words, peers, True, spare_bit, True, False)
 
     @property
     def own_operand_words(self) -> int:
-        return sum(each.operand_words for each in self.scattering)
+        return sum(each.operand_words for each in self.matmuls if not each.gathers)
 
     @property
     def own_partial_words(self) -> int:
-        return sum(each.partial_words for each in self.gathering)
+        return sum(each.partial_words for each in self.matmuls if not each.scatters)
 
     @property
-    def _matmuls(self) -> list[MatmulTiling]:
+    def matmuls(self) -> list[MatmulTiling]:
         return [self.config.matmuls[product] for product in self.shape.products]
-
-    def _all_rounded(self, matmuls: list[MatmulTiling]) -> bool:
-        return all(each.product.dtype == FLOAT and not each.product.exact for each in matmuls)

@@ -1,8 +1,8 @@
 """How a stage's data get from the threads that make them to the warps that need them.
 
-At each step, every block of a group writes its part of every block's *inbox* in shared memory. No
-block can be more than one step ahead of another, as each waits for all the others' parts, so two
-buffers are enough.
+At each step, every block writes its part of each of its peers' *inboxes* in shared memory. No block
+can be more than one step ahead of a peer, as each waits for all the others' parts, so two buffers
+are enough.
 """
 
 import abc
@@ -12,9 +12,9 @@ from pallas_kernels.simt import Machine, Shared, Value
 
 
 class Exchange(abc.ABC):
-    """At each step its methods are called in this order: `post`, `send`, `receive`, `inbox`.
+    """A step calls in order `post`, `send`, `meet`, `fetch`, `receive` and `inbox`.
 
-    Every thread of the block calls `send` and `receive`, and does other work between them.
+    Every thread of the block calls the middle four, and may do other work between them.
     """
 
     def __init__(self, gpu: Machine, inboxes: Shared, words: int, buffers: int) -> None:
@@ -22,7 +22,7 @@ class Exchange(abc.ABC):
 
     @abc.abstractmethod
     def post(self, step: Value, to: Value | None, place: Shared, words: Sequence[Value]) -> None:
-        """Writes `words` at `place` in the inbox of rank `to`, or with None of all."""
+        """Writes `words` at `place` in the inbox of the `to`-th peer, or with None of all."""
 
     def post_from_eight(
         self, step: Value, lane: Value, place: Shared, words: Sequence[Value]
@@ -32,6 +32,12 @@ class Exchange(abc.ABC):
 
     def send(self, step: Value) -> None:  # noqa: B027
         """Sets the words on their way, if posting didn't."""
+
+    def meet(self, step: Value) -> None:  # noqa: B027
+        """Has one thread wait until the peers have sent theirs, if the words won't show that."""
+
+    def fetch(self, step: Value) -> None:  # noqa: B027
+        """Asks for the peers' words, if that can be done without waiting for them to come."""
 
     def receive(self, step: Value) -> None:  # noqa: B027
         """Brings the words into the inbox, if they don't come by themselves."""

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from pallas_kernels.recurrence.clock import Clock
 from pallas_kernels.recurrence.expression import FLOAT, INTEGER, ROW, Node, ancestors, multiply
 from pallas_kernels.recurrence.program import Port, Program, Slot, Stage, nodes_of, slots
-from pallas_kernels.recurrence.thread_tile import Clock, ThreadTile
+from pallas_kernels.recurrence.thread_tile import ThreadTile
 from pallas_kernels.recurrence.timetable import Timetable
 from pallas_kernels.recurrence.values import Memory, ThreadProgram, Values
 from pallas_kernels.simt import Machine, Value

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.recurrence import large_products
+from pallas_kernels.recurrence.clock import FEWEST_TO_SKIP, SPANS, row_spans
 from pallas_kernels.recurrence.columns import from_columns, places_of, side_by_side, to_columns
 from pallas_kernels.recurrence.evaluation import total
 from pallas_kernels.recurrence.expression import FLOAT, INTEGER
@@ -177,6 +178,10 @@ class Layer:
         names |= {port.name for port in program.carries} | set(program.in_place.values())
         if FLAGS.name in names:
             arrays = arrays | {FLAGS.name: self._flags()}
+        if self.mask is not None and steps >= FEWEST_TO_SKIP:
+            resets = [each.resets for each in self.directions if each.resets is not None]
+            arrays = arrays | {SPANS: row_spans(total([self.mask, *resets], jnp.logical_or))}
+            names.add(SPANS)
         products = [node.parameter for stage in program.stages for node in stage.products]
         weights = {each.weights: arrays[each.weights].astype(each.dtype) for each in products}
 

@@ -7,7 +7,7 @@ the batch is its narrow side, of 8 rows.
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -19,10 +19,12 @@ from pallas_kernels.recurrence.expression import FLOAT
 from pallas_kernels.recurrence.matmul_tiling import PAIRS, TILE, MatmulTiling
 from pallas_kernels.recurrence.problem import ceil_div
 from pallas_kernels.recurrence.thread_tile import Position, ThreadTile
-from pallas_kernels.recurrence.weights import load_fragments
+from pallas_kernels.recurrence.weights import ThreadWeights
 from pallas_kernels.simt import WARP, Buffer, Machine, Shared, Value, split_index
 
-_ACCUMULATORS = 4  # enough independent sums to keep a tensor core busy
+_CHAINS = 4  # enough independent sums to keep a tensor core busy
+_MOST_KEPT_OPERANDS = 32  # words of a lane
+_WARPGROUP_DEPTH = 8  # fragments that are multiplied at once, and so held in registers
 
 
 class Region(NamedTuple):
@@ -57,25 +59,23 @@ class TensorCoreMatmul:
         index = gpu.thread - (self.config.threads - tiling.threads)
         self.multiplies = self.config.threads == tiling.threads or index >= 0
         warp, lane = split_index(jnp.maximum(index, 0), WARP)
-        self.outer_split, self.split = split_index(warp, tiling.split_k)
+        self.split, self.outer_split = split_index(warp, tiling.outer_splits)
         self.g, self.q = split_index(lane, 4)
         self.rows_a_lane = 1 if self.config.rows <= 4 else 2
         self.row_words = PAIRS * tiling.pair_words
         self.partial_pair_words = tiling.partial_dtype.itemsize // 2
         self.partial_tile_words = self.config.rows * PAIRS * self.partial_pair_words
-        self.weights = load_fragments(gpu, config, tiling, weights, shared_weights, position, index)
+        self.weights = ThreadWeights(gpu, config, tiling, weights, shared_weights, position, index)
 
     def send(self, step: Value, tile: ThreadTile, slices: Sequence[Share]) -> None:
         """Gives the product of `step` a tile's operands."""
         config, tiling, widths = self.config, self.tiling, self.tiling.product.inner
-        senders = 1 if tiling.scatters else config.blocks
+        senders, (sender, _) = tiling.senders, split_index(self.rank, tiling.team)
         starts = list(itertools.accumulate((senders * config.tiles(w) for w in widths), initial=0))
 
         def post(width: int) -> None:
-            first = tile.unit_tile + (self.rank * config.tiles(width) if senders > 1 else 0)
-            place = Shared(
-                ((first * config.rows + tile.row) * PAIRS + tile.pair) * tiling.pair_words
-            )
+            first = tile.unit_tile + (sender * config.tiles(width) if senders > 1 else 0)
+            place = Shared(first * (config.rows * self.row_words) + self._within_tile(tile))
             span = config.blocks * config.tiles(width) * TILE
             for index in (index for index, each in enumerate(widths) if each == width):
                 words = self._operand_words(tile.without_padding(slices[index], width, span))
@@ -108,6 +108,10 @@ class TensorCoreMatmul:
 
         return list(map(slice_total, wanted))
 
+    def _within_tile(self, tile: ThreadTile) -> Value:
+        """Where a thread's operands lie among those of their unit tile."""
+        return (tile.row * PAIRS + tile.pair) * self.tiling.pair_words
+
     def _operand_words(self, pair: Share) -> list[Value]:
         words = self.gpu.pack(pair, self.tiling.product.dtype)
         return self.gpu.round_to_tf32(words) if self.tiling.product.dtype == FLOAT else words
@@ -120,32 +124,47 @@ class TensorCoreMatmul:
 
     def _own_operands(self, step: Value) -> Shared:
         """Where this lane's four units of its warp's first tile lie, in the first row."""
-        split_words = (
-            self.tiling.inner_tiles // self.tiling.split_k * self.config.rows * self.row_words
+        return (
+            self.operands.inbox(step)
+            + self.split * self._split_words
+            + self.q * (self.row_words // 4)
         )
-        return self.operands.inbox(step) + self.split * split_words + self.q * (self.row_words // 4)
 
-    def _fragment(self, outer: int, inner: int) -> list[Value]:
-        fragment = self.weights[outer * self.tiling.warp_inner_steps + inner]
-        return self.gpu.load(fragment, 4) if isinstance(fragment, Shared) else fragment
+    @property
+    def _split_words(self) -> int:
+        return self.tiling.inner_tiles // self.tiling.split_k * self.config.rows * self.row_words
+
+    def _rounds(self, at_once: int) -> list[range]:
+        """A warp's outer tiles, so many at a time."""
+        outers = range(self.tiling.warp_outer_tiles)
+        return [outers[start : start + at_once] for start in outers[::at_once]]
+
+    def _fragments(self, rounds: Sequence[range]) -> Iterator[list[Value]]:
+        """For each round, and each step along the inner axis, those of the round's outer tiles."""
+        depth = self.tiling.warp_inner_steps
+        order = [o * depth + inner for outers in rounds for inner in range(depth) for o in outers]
+        return self.weights.in_order(order)
 
     def _multiply(self, step: Value) -> None:
         """One warp's part: its outer tiles, times its split of the inner ones, for every row."""
         gpu, config, tiling, row_words = self.gpu, self.config, self.tiling, self.row_words
-        inbox, dtype = self._own_operands(step), tiling.product.dtype
+        # A few outer tiles at a time; if they are too few, each sum is taken as several chains.
+        row_tiles, dtype = ceil_div(config.rows, 8), tiling.product.dtype
+        fewest_rounds = ceil_div(tiling.warp_outer_tiles * row_tiles, _CHAINS)
+        at_once = ceil_div(tiling.warp_outer_tiles, fewest_rounds)
+        chains = max(1, min(_CHAINS // (at_once * row_tiles), tiling.warp_inner_steps // 2))
+        rounds = self._rounds(at_once)
+        fragments, inbox = self._fragments(rounds), self._own_operands(step)
         # With four rows or fewer, each is read twice, so that every lane ends up with one.
         first_row = self.g >> (2 - self.rows_a_lane)
         lines = [
             inbox + jnp.minimum(first_row + rows, config.rows - 1) * row_words
             for rows in range(0, config.rows, 8)
         ]
-        # A few outer tiles at a time; if they are too few, each sum is taken as several chains.
-        rounds = ceil_div(tiling.warp_outer_tiles * len(lines), _ACCUMULATORS)
-        at_once = ceil_div(tiling.warp_outer_tiles, rounds)
-        chains = max(1, min(_ACCUMULATORS // (at_once * len(lines)), tiling.warp_inner_steps // 2))
-
-        for start in range(0, tiling.warp_outer_tiles, at_once):
-            outers = range(start, min(start + at_once, tiling.warp_outer_tiles))
+        for outers in rounds:
+            # The compiler would keep the last round's operands in registers, however many.
+            if outers[0] and 2 * row_tiles * tiling.warp_inner_steps > _MOST_KEPT_OPERANDS:
+                gpu.sync_warp()
             zeros = [jnp.float32(0)] * 4
             sums = {(o, n): [zeros] * chains for o in outers for n in range(len(lines))}
             for inner in range(tiling.warp_inner_steps):
@@ -154,7 +173,7 @@ class TensorCoreMatmul:
                     offset = tile * config.rows * row_words
                     operands = [gpu.load(line + offset, row_words // 4) for line in lines]
                 for outer in outers:
-                    a = self._fragment(outer, inner)
+                    a = next(fragments)
                     for n, words in enumerate(operands):
                         chain, b = sums[outer, n], words[2 * half : 2 * half + 2]
                         chain[inner % chains] = gpu.mma(dtype, a, b, chain[inner % chains])
@@ -181,11 +200,37 @@ class TensorCoreMatmul:
         if tiling.scatters:
             blocks, rest = divmod(skipped, tiling.own_outer_tiles)
             (to, tile), skipped = split_index(self.outer_split + rest, tiling.own_outer_tiles), 0
-            to, part = to + blocks, self.rank * tiling.split_k + self.split
+            member = split_index(self.rank, tiling.team)[1] if tiling.gathers else self.rank
+            to, part = to + blocks, member * tiling.split_k + self.split
         place = Shared(self._place(part * tiling.own_outer_tiles + tile, row, self.g))
         place += skipped * self.partial_tile_words + first_row * PAIRS * self.partial_pair_words
         values = [sums[0], sums[2], sums[1], sums[3]][: 2 * self.rows_a_lane]
         self.partials.post(step, to, place, self.gpu.pack(values, tiling.partial_dtype))
+
+
+class WarpgroupMatmul(TensorCoreMatmul):
+    """The same with `warpgroup_mma`, for whole eights of rows.
+
+    With many rows, single warps would wait for shared memory, as each reads every operand for
+    itself. Operands lie as `[tile, four words, row, word]`.
+    """
+
+    def _within_tile(self, tile: ThreadTile) -> Value:
+        four, word = split_index(tile.pair * self.tiling.pair_words, 4)
+        return (four * self.config.rows + tile.row) * 4 + word
+
+    def _multiply(self, step: Value) -> None:
+        gpu, tiling, rows = self.gpu, self.tiling, self.config.rows
+        fragments, depth = self._fragments(self._rounds(1)), tiling.warp_inner_steps
+        # Coming from a shuffle, it is known to the compiler to be the same in a whole warp.
+        inbox = self.operands.inbox(step) + gpu.shuffle(self.split, 0) * self._split_words
+        for outer in range(tiling.warp_outer_tiles):
+            sums = [jnp.float32(0)] * (rows // 2)
+            for inner in range(0, depth, _WARPGROUP_DEPTH):
+                some = list(itertools.islice(fragments, min(_WARPGROUP_DEPTH, depth - inner)))
+                sums = gpu.warpgroup_mma(tiling.product.dtype, some, inbox + 8 * rows * inner, sums)
+            for row in range(0, rows, 8):
+                self._post_rows(step, row, {outer: sums[row // 2 : row // 2 + 4]})
 
 
 class ExactMatmul(TensorCoreMatmul):
@@ -201,17 +246,13 @@ class ExactMatmul(TensorCoreMatmul):
 
     def _multiply(self, step: Value) -> None:
         gpu, tiling, rows = self.gpu, self.tiling, range(self.config.rows)
-        inbox, at_once = self._own_operands(step), max(1, 8 // len(rows))
-        for start in range(0, tiling.warp_outer_tiles, at_once):
-            outers = range(start, min(start + at_once, tiling.warp_outer_tiles))
+        rounds = self._rounds(at_once=max(1, 8 // len(rows)))
+        fragments, inbox = self._fragments(rounds), self._own_operands(step)
+        for outers in rounds:
             sums = dict.fromkeys(itertools.product(outers, (0, 1), rows), jnp.float32(0))
             for tile in range(tiling.warp_inner_steps // 2):
-                weights = {
-                    outer: gpu.unpack(
-                        [w for i in (0, 1) for w in self._fragment(outer, 2 * tile + i)]
-                    )
-                    for outer in outers
-                }
+                halves = [{outer: next(fragments) for outer in outers} for _ in range(2)]
+                weights = {o: gpu.unpack(halves[0][o] + halves[1][o]) for o in outers}
                 for row in rows:
                     xs = gpu.unpack(gpu.load(inbox + (tile * len(rows) + row) * self.row_words, 4))
                     for k, outer, unit in itertools.product(range(4), outers, (0, 1)):

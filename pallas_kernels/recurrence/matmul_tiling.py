@@ -8,7 +8,7 @@ import numpy as np
 
 from pallas_kernels.recurrence.expression import FLOAT, Product
 from pallas_kernels.recurrence.problem import ceil_div
-from pallas_kernels.simt import WARP
+from pallas_kernels.simt import WARP, WARPGROUP
 
 TILE = 16
 PAIRS = TILE // 2
@@ -23,19 +23,21 @@ def block_tiles(width: int, blocks: int) -> int:
 class MatmulTiling:
     """Who does what in one product.
 
-    Either every block gathers all the operands, and takes them to its own units of the results; or
-    it takes its own operands to a part of the sum for all the units, and scatters those parts. The
-    way that moves fewer numbers is taken: for a gated cell, the first forward and the second
-    backward.
+    The blocks of a *team*, whose ranks are consecutive, share the sums for all of the team's units.
+    Each gathers the operands of one block of every team, multiplies them, and scatters its parts of
+    the sums among its own team. So a block that is a team by itself only gathers, and a team of all
+    the blocks only scatters. Teams of a size between the two do both, but move the fewest numbers.
 
     `warps` are those of a block that may multiply. See `Config` for the other fields.
     """
 
     product: Product
     blocks: int
+    team: int
     rows: int
     warps: int
     split_k: int
+    by_warpgroups: bool = False
 
     def tiles(self, width: int) -> int:
         return block_tiles(width, self.blocks)
@@ -49,13 +51,22 @@ class MatmulTiling:
         return sum(map(self.tiles, self.product.outer))
 
     @cached_property
+    def senders(self) -> int:
+        """The blocks whose operands a block multiplies."""
+        return self.blocks // self.team
+
+    @cached_property
     def scatters(self) -> bool:
-        return self.blocks > 1 and self.own_outer_tiles < self.own_inner_tiles
+        return self.team > 1
+
+    @cached_property
+    def gathers(self) -> bool:
+        return self.senders > 1 or not self.scatters
 
     @cached_property
     def operand_tiles(self) -> int:
         """The tiles of operands that a block is given."""
-        return self.own_inner_tiles * (1 if self.scatters else self.blocks)
+        return self.own_inner_tiles * self.senders
 
     @cached_property
     def inner_tiles(self) -> int:
@@ -66,16 +77,25 @@ class MatmulTiling:
 
     @cached_property
     def divides_evenly(self) -> bool:
-        return self.inner_tiles <= self.operand_tiles
+        return (
+            self.inner_tiles <= self.operand_tiles
+            and self.blocks % self.team == 0
+            and self.outer_splits % self._warps_together == 0
+        )
+
+    @property
+    def _warps_together(self) -> int:
+        return WARPGROUP // WARP if self.by_warpgroups else 1
 
     @cached_property
     def outer_tiles(self) -> int:
-        return self.own_outer_tiles * (self.blocks if self.scatters else 1)
+        return self.own_outer_tiles * self.team
 
     @cached_property
     def outer_splits(self) -> int:
         """Among how many sets of `split_k` warps the outer tiles are shared out."""
-        return min(self.warps // self.split_k, self.outer_tiles)
+        useful = ceil_div(self.outer_tiles, self._warps_together) * self._warps_together
+        return min(self.warps // self.split_k, useful)
 
     @cached_property
     def threads(self) -> int:
@@ -104,11 +124,11 @@ class MatmulTiling:
     @cached_property
     def partial_sums(self) -> int:
         """How many a thread adds up for each of its rows."""
-        return self.split_k * len(self.product.outer) * (self.blocks if self.scatters else 1)
+        return self.split_k * len(self.product.outer) * self.team
 
     @cached_property
     def partial_dtype(self) -> np.dtype:
-        return self.product.dtype if self.scatters else FLOAT
+        return FLOAT if self.gathers else self.product.dtype
 
     @cached_property
     def operand_words(self) -> int:
@@ -125,8 +145,19 @@ tile_matmul = functools.lru_cache(maxsize=2**14)(MatmulTiling)
 
 
 @functools.lru_cache(maxsize=2**12)
-def best_split(product: Product, blocks: int, warps: int) -> int:
+def one_way_team(product: Product, blocks: int) -> int:
+    """The team that only gathers or the one that only scatters, whichever moves fewer numbers.
+
+    For a gated cell, that is the first in the forward pass and the second in the backward pass.
+    """
+    tiling = tile_matmul(product, blocks, 1, 1, 1, 1)
+    return blocks if tiling.own_outer_tiles < tiling.own_inner_tiles else 1
+
+
+@functools.lru_cache(maxsize=2**12)
+def best_split(product: Product, blocks: int, team: int, warps: int, by_warpgroups: bool) -> int:
     """The `split_k` that leaves a warp the least to multiply, and a thread the least to add up."""
-    ways = (tile_matmul(product, blocks, 1, warps, split_k + 1) for split_k in range(warps))
+    splits = range(1, warps + 1)
+    ways = (tile_matmul(product, blocks, team, 1, warps, each, by_warpgroups) for each in splits)
     even = (each for each in ways if each.divides_evenly)
     return min(even, key=lambda each: each.fragments + 3 * each.partial_sums).split_k

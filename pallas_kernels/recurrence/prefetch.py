@@ -7,10 +7,11 @@ to read them, so no thread waits for another here.
 import itertools
 from collections.abc import Mapping, Sequence
 
+from pallas_kernels.recurrence.clock import Clock
 from pallas_kernels.recurrence.config import Config
 from pallas_kernels.recurrence.evaluation import Share
 from pallas_kernels.recurrence.program import Slot
-from pallas_kernels.recurrence.thread_tile import Buffers, Clock, ThreadTile
+from pallas_kernels.recurrence.thread_tile import Buffers, ThreadTile
 from pallas_kernels.simt import Machine, Shared, Value
 
 

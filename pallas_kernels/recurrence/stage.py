@@ -1,6 +1,5 @@
 """One thread's part in a stage, when the threads of a row lie in several warps or blocks."""
 
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -42,16 +41,18 @@ class SharedStage:
         self.program, self.exchanges = program, exchanges
         nodes = {node.parameter: node for node in stage.products}
         self.matmuls: dict[Node, TensorCoreMatmul] = {}
-        for matmuls, operands, partials in [
-            (tiling.gathering, exchanges.gathered, exchanges.own_partials),
-            (tiling.scattering, exchanges.own_operands, exchanges.scattered),
-        ]:
-            operand_starts = itertools.accumulate((m.operand_words for m in matmuls), initial=0)
-            partial_starts = itertools.accumulate((m.partial_words for m in matmuls), initial=0)
-            for each, first, second in zip(matmuls, operand_starts, partial_starts, strict=False):
-                regions = Region(operands, first), Region(partials, second)
-                self.matmuls[nodes[each.product]] = open_matmul(each, *regions)
-        region = Region(exchanges.gathered, sum(each.operand_words for each in tiling.gathering))
+        filled = dict.fromkeys(exchanges, 0)
+
+        def take(exchange: Exchange, words: int) -> Region:
+            filled[exchange] += words
+            return Region(exchange, filled[exchange] - words)
+
+        for each in sorted(tiling.matmuls, key=lambda each: each.scatters):
+            operands = exchanges.gathered if each.gathers else exchanges.own_operands
+            partials = exchanges.scattered if each.scatters else exchanges.own_partials
+            regions = take(operands, each.operand_words), take(partials, each.partial_words)
+            self.matmuls[nodes[each.product]] = open_matmul(each, *regions)
+        region = Region(exchanges.gathered, filled[exchanges.gathered])
         self.reductions = stage.reductions and RowReductions(gpu, tiling, stage.reductions, region)
 
     def send(self, step: Value, tile: ThreadTile, values: Mapping[Node, Share]) -> None:
@@ -60,10 +61,15 @@ class SharedStage:
         if self.reductions:
             self.reductions.send(step, tile, values)
 
+    def begin(self) -> None:
+        """`exchange` does it all."""
+
     def exchange(self, step: Value, meanwhile: Callable[[], Result]) -> Result:
         def deliver(*exchanges: Exchange | None, overlapped: bool) -> Any:
             for each in filter(None, exchanges):
                 each.send(step)
+                each.meet(step)
+                each.fetch(step)
             result = meanwhile() if overlapped else None
             for each in filter(None, exchanges):
                 each.receive(step)
@@ -71,10 +77,13 @@ class SharedStage:
 
         gathered, own_operands, own_partials, scattered = self.exchanges
         before = deliver(gathered, own_operands, overlapped=not scattered)
-        for matmul in self.matmuls.values():
-            matmul.multiply(step)
+        self.multiply(step)
         after = deliver(scattered, own_partials, overlapped=bool(scattered))
         return after if scattered else before
+
+    def multiply(self, step: Value) -> None:
+        for matmul in self.matmuls.values():
+            matmul.multiply(step)
 
     def receive(self, step: Value, tile: ThreadTile, sent: None) -> dict[Node, Share]:
         values = self.reductions.receive(step, tile) if self.reductions else {}

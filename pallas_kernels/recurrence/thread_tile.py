@@ -129,17 +129,18 @@ def find_position(config: Config, block: Value) -> Position:
 
 
 def find_thread_tiles(
-    gpu: Machine, config: Config, position: Position, *, all_present: bool = False
+    gpu: Machine, config: Config, position: Position, turn: int = 0, *, all_present: bool = False
 ) -> list[ThreadTile]:
-    """This thread's tiles, which differ only in their row.
+    """This thread's tiles in one turn, which differ only in their row.
 
     `all_present` promises that only threads whose block has all of these tiles will use them.
     """
     problem = config.problem
     line, pair = split_index(gpu.thread, config.tile_pairs)
     unit_tile, first_row = split_index(line, config.row_stride)
-    group_row = position.row_group * config.rows
-    summed_row = position.weight_set * config.summed_rows + position.row_group * config.row_stride
+    earlier = position.row_group * config.turns + turn
+    group_row = earlier * config.rows
+    summed_row = position.weight_set * config.summed_rows + earlier * config.row_stride
 
     def tile(row: Value) -> ThreadTile:
         exists = (unit_tile < config.unit_tiles) & (row < config.rows)
@@ -156,17 +157,3 @@ def find_thread_tiles(
         return ThreadTile(gpu, config, position, unit_tile, row, pair, present, units, *rows)
 
     return [tile(first_row + index * config.row_stride) for index in range(config.rows_per_thread)]
-
-
-class Clock:
-    """Which row of a `[B, T, ...]` array a tile's steps have."""
-
-    def __init__(self, tile: ThreadTile, descending: Sequence[bool], steps: int) -> None:
-        """`descending` says for each direction whether it goes from the last step to the first."""
-        first_direction = tile.position.side < tile.config.problem.sides // len(descending)
-        down = jnp.where(first_direction, descending[0], descending[-1])
-        self.steps = steps
-        self._first, self._stride = jnp.where(down, steps - 1, 0), jnp.where(down, -1, 1)
-
-    def row(self, tile: ThreadTile, step: Value | int) -> Value:
-        return tile.batch_row * self.steps + self._first + step * self._stride

@@ -1,20 +1,22 @@
 """One thread's way through all the steps of a program, with its values in registers."""
 
 import functools
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax.numpy as jnp
 
+from pallas_kernels.recurrence.clock import Clock
 from pallas_kernels.recurrence.evaluation import Share
 from pallas_kernels.recurrence.expression import Node, ancestors
 from pallas_kernels.recurrence.prefetch import Prefetcher
 from pallas_kernels.recurrence.program import Slot, nodes_of, slots
-from pallas_kernels.recurrence.thread_tile import Clock, ThreadTile
+from pallas_kernels.recurrence.thread_tile import ThreadTile
 from pallas_kernels.recurrence.timetable import Timetable
 from pallas_kernels.recurrence.values import Memory, ThreadProgram, Values, accumulate, zeros
-from pallas_kernels.simt import Machine, Shared, Value
+from pallas_kernels.simt import Condition, Machine, Shared, Value
 
 Result = TypeVar("Result")
 
@@ -24,6 +26,9 @@ class StageRunner(Protocol):
 
     def send(self, step: Value, tile: ThreadTile, values: Mapping[Node, Share]) -> Any:
         """Gives the stage a tile's operands. The result is for `receive`."""
+
+    def begin(self) -> None:
+        """Called once on the first stage, when the first step's operands have been sent."""
 
     def exchange(self, step: Value, meanwhile: Callable[[], Result]) -> Result:
         """Works on what was sent, and calls `meanwhile` where threads would wait the longest."""
@@ -58,8 +63,31 @@ class _Prepared(NamedTuple):
     totals: list[Share]
 
 
+def take_steps(
+    loops: Sequence["TimeLoop"], stages: Sequence[Sequence[StageRunner]], active: Condition
+) -> None:
+    """Takes every step, with each loop's stages in turn. The loops have one clock.
+
+    `active` says whether the thread's warp has any tiles. If not, it only helps with the stages.
+    """
+    gpu, steps, pairs = loops[0].gpu, loops[0].clock.steps, list(zip(loops, stages, strict=True))
+
+    def take_step(step: Value, states: list[list[_TileState]]) -> list[list[_TileState]]:
+        for index in range(len(stages[0])):
+            states = [
+                loop.take_stage(own, index, step, state, active)
+                for (loop, own), state in zip(pairs, states, strict=True)
+            ]
+        return states
+
+    states = gpu.loop(steps, take_step, [loop.start(own[0], active) for loop, own in pairs])
+    for (loop, own), state in zip(pairs, states, strict=True):
+        loop.finish(state, active)
+        own[0].drain(jnp.int32(steps))
+
+
 class TimeLoop:
-    """The loop of one thread. `active` says whether its warp has any tiles."""
+    """One thread's loop, for one set of rows."""
 
     def __init__(
         self,
@@ -69,9 +97,8 @@ class TimeLoop:
         clock: Clock,
         memory: Memory,
         ring: Shared,
-        active: Value | bool,
     ) -> None:
-        self.gpu, self.timetable, self.clock, self.active = gpu, timetable, clock, active
+        self.gpu, self.timetable, self.clock = gpu, timetable, clock
         self.program = program = timetable.program
         self.threads = ThreadProgram.of_tiles(gpu, program, tiles, memory)
         read_ahead = set(ancestors(timetable.ahead))
@@ -79,29 +106,41 @@ class TimeLoop:
         self.prefetcher = Prefetcher(gpu, ring, tiles, clock, memory.read, leads)
         self.totals, self.late = slots(program.totals), timetable.due(len(program.stages))
 
-    def run(self, stages: Sequence[StageRunner]) -> None:
-        """Takes every step, and stores the carries and the totals."""
-        gpu, steps = self.gpu, self.clock.steps
+    def start(self, first_stage: StageRunner, active: Condition) -> list[_TileState]:
+        """Loads the carries, and sends the first step's operands."""
 
         def start(thread: ThreadProgram) -> _TileState:
             read = functools.partial(thread.read, row=self.clock.row(thread.tile, 0))
             values = thread.compute(self.timetable.ahead, thread.load_carries(), read)
             late, totals = (list(map(zeros, each)) for each in (self.late, self.totals))
-            return _TileState(*self._begin(stages[0], jnp.int32(0), thread, values), late, totals)
+            return _TileState(*self._begin(first_stage, jnp.int32(0), thread, values), late, totals)
 
-        def take_step(step: Value, states: list[_TileState]) -> list[_TileState]:
-            for index in range(len(stages)):
-                states = self._take_stage(stages, index, step, states)
-            return states
+        states = self._if_active(active, lambda: list(map(start, self.threads)))
+        first_stage.begin()
+        return states
 
-        states = gpu.when(self.active, lambda: list(map(start, self.threads)))
-        states = gpu.loop(steps, take_step, states)
-        totals = []
+    def finish(self, states: list[_TileState], active: Condition) -> None:
+        """Stores what the last step left, the carries and the totals."""
+        steps, totals = self.clock.steps, []
+        if active is False:
+            return
         for thread, state in zip(self.threads, states, strict=True):
             totals.append(self._write(thread, steps - 1, self.late, state.late, state.totals))
             thread.store_carries([state.values[node] for node in nodes_of(self.program.carries)])
         ThreadProgram.store_totals(self.threads, self.totals, totals)
-        stages[0].drain(jnp.int32(steps))
+        if self.clock.skips:
+            self.gpu.when(active, self._write_zeros_at_skipped_steps)
+
+    def _write_zeros_at_skipped_steps(self) -> None:
+        def write(index: Value, _: None) -> None:
+            for thread, slot in itertools.product(self.threads, slots(self.program.results)):
+                thread.write(slot, self.clock.skipped_row(thread.tile, index), zeros(slot))
+
+        self.gpu.loop(self.clock.length - self.clock.steps, write, None)
+
+    def _if_active(self, active: Condition, for_tiles: Callable[[], list[Result]]) -> list[Result]:
+        """In code of their own, the warps that have no tiles have no states either."""
+        return [] if active is False else self.gpu.when(active, for_tiles)
 
     def _begin(
         self, stage: StageRunner, step: Value, thread: ThreadProgram, values: Values
@@ -113,12 +152,17 @@ class TimeLoop:
         )
         return _only(values, kept), stage.send(step, thread.tile, values)
 
-    def _take_stage(
-        self, stages: Sequence[StageRunner], index: int, step: Value, states: list[_TileState]
+    def take_stage(
+        self,
+        stages: Sequence[StageRunner],
+        index: int,
+        step: Value,
+        states: list[_TileState],
+        active: Condition,
     ) -> list[_TileState]:
-        gpu, timetable, last = self.gpu, self.timetable, index == len(stages) - 1
+        timetable, last = self.timetable, index == len(stages) - 1
         prepare = functools.partial(self._prepare, index, step, states)
-        prepared = stages[index].exchange(step, lambda: gpu.when(self.active, prepare))
+        prepared = stages[index].exchange(step, lambda: self._if_active(active, prepare))
         known = [{**s.values, **p.values} for s, p in zip(states, prepared, strict=True)]
 
         def go_on(number: int) -> tuple[Values, Any, list[Share]]:
@@ -133,7 +177,7 @@ class TimeLoop:
             new = _only(values, (node for node in needed if node not in known[number]))
             return new, stages[index + 1].send(step, thread.tile, values), []
 
-        taken = gpu.when(self.active, lambda: list(map(go_on, range(len(states)))))
+        taken = self._if_active(active, lambda: list(map(go_on, range(len(states)))))
         return [
             _TileState(values if last else {**old, **values}, sent, late, own.totals)
             for old, own, (values, sent, late) in zip(known, prepared, taken, strict=True)

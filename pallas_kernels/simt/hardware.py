@@ -160,6 +160,13 @@ class Hardware(Machine):
 
         return lax.cond(condition, taken, skipped)
 
+    def specialized(self, condition: Condition, body: Callable[[Condition], None]) -> None:
+        if isinstance(condition, bool):
+            return body(condition)
+        # Coming from a shuffle, it is known to the compiler not to split a warp.
+        uniform = self.shuffle(condition.astype(_WORD), 0) != 0
+        return lax.cond(uniform, lambda: body(True), lambda: body(False))
+
     def load(self, source: Global | Shared, words: int = 1, where: Condition = True) -> list[Value]:
         zeros = "" if where is True else "".join(f"mov.b32 $out{i}, 0; " for i in range(words))
         text = f"{zeros}$guard ld.{_space(source)}.{_VECTOR[words]} $out, [$source];"
@@ -213,7 +220,7 @@ class Hardware(Machine):
         ptx("bar.warp.sync 0xffffffff;")
 
     def sync_block(self) -> None:
-        ptx("bar.sync 0;")
+        ptx("barrier.sync 0, $threads;", threads=self._grid.threads)
 
     def sync_cluster(self) -> None:
         ptx("barrier.cluster.arrive; barrier.cluster.wait;")
@@ -324,6 +331,28 @@ class Hardware(Machine):
         for a_part, b_part in parts:
             c = ptx(text, [_FLOAT] * 4, a=a_part, b=b_part, c=c)
         return list(c)
+
+    def warpgroup_mma(
+        self, dtype: DTypeLike, a: Sequence[Sequence[Value]], b: Shared, c: Sequence[Value]
+    ) -> list[Value]:
+        dtype, columns = np.dtype(dtype), 2 * len(c)
+        shape, kind = f"m64n{columns}k{32 // dtype.itemsize}", _TYPE[dtype.name]
+        unchanged = "1, 1" if kind == "tf32" else "1, 1, 0"  # no sign is flipped, nor b transposed
+        # A descriptor has b's address, and the strides of four rows and eight columns, in 16 bytes.
+        start = (self._shared + 4 * b.index) >> 4 & 0x3FFF
+        text = ".reg .b32 low; .reg .b64 b; .reg .pred adds; setp.eq.b32 adds, 0, 0; "
+        text += "".join(f"mov.f32 $out{i}, $c{i}; " for i in range(len(c)))
+        text += "wgmma.fence.sync.aligned; "
+        for i in range(len(a)):
+            text += (
+                f"add.s32 low, $start, {columns << 16 | b.offset // 4 + 2 * columns * i}; "
+                f"mov.b64 b, {{low, 8}}; wgmma.mma_async.sync.aligned.{shape}.f32.{kind}.{kind} "
+                f"$out, $a{i}, b, adds, {unchanged}; "
+            )
+        text += "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+        operands: dict[str, Any] = {f"a{i}": fragment for i, fragment in enumerate(a)}
+        operands |= {f"c{i}": term for i, term in enumerate(c)}
+        return ptx(text, [_FLOAT] * len(c), start=start, **operands)
 
     def round_to_tf32(self, words: Sequence[Value]) -> list[Value]:
         mode = "rn" if self.target.has(Feature.TF32_TIES_TO_EVEN) else "rna"

@@ -118,6 +118,13 @@ class Machine(abc.ABC):
         Threads that wait for each other in `body` must all pass the same condition.
         """
 
+    def specialized(self, condition: Condition, body: Callable[[Condition], None]) -> None:
+        """Runs `body(condition)`, for a condition that is the same in all threads of a warp.
+
+        On a GPU each outcome gets its own copy of the code, in which the condition is a constant.
+        """
+        body(condition)
+
     # Memory
 
     @abc.abstractmethod
@@ -236,6 +243,17 @@ class Machine(abc.ABC):
         With `g, q = divmod(lane, 4)`, a lane holds `a[g, q], a[g + 8, q], a[g, q + 4],
         a[g + 8, q + 4]`, then `b[q, g], b[q + 4, g]`, and `c[g, 2q], c[g, 2q + 1], c[g + 8, 2q],
         c[g + 8, 2q + 1]`. The type must be one that the target `multiplies`.
+        """
+
+    @abc.abstractmethod
+    def warpgroup_mma(
+        self, dtype: DTypeLike, a: Sequence[Sequence[Value]], b: Shared, c: Sequence[Value]
+    ) -> list[Value]:
+        """Many `mma` at once, in the four warps of a warpgroup, which read one b together.
+
+        `a` has a fragment for every 8 words of the inner axis, and `c` four values for every 8
+        columns. b lies as `[row // 4, column, row % 4]`, and must have come by `bulk_copy`.
+        The warps must be in one copy of `specialized` code. It needs `Feature.WARPGROUP_MMA`.
         """
 
     @abc.abstractmethod

@@ -114,13 +114,14 @@ def test_at_a_small_batch_the_weights_stay_on_chip(gpu, largest, dtype, stride):
 
 
 def test_the_planner_uses_every_schedule():
-    sizes = itertools.product([1, 32, 1024], [1, 64, 256, 1024])
+    sizes = itertools.product([1, 64, 1024], [1, 64, 256, 650, 1024])
     problems = [problem(*size, gpu=gpu) for size in sizes for gpu in ("H100", "A100")]
     assert {type(choose_schedule(each)) for each in problems} == set(SCHEDULES)
 
 
-def test_weights_that_fit_on_no_chip_take_the_step_schedule():
-    assert choose_schedule(problem(1, 1024, "float32", gates=16)).name == "step"
+def test_weights_that_fit_on_no_chip_are_streamed_and_far_more_take_the_step_schedule():
+    assert choose_schedule(problem(32, 2048, "float32")).config.streamed > 0
+    assert choose_schedule(problem(32, 4096, "float32")).name == "step"
 
 
 def test_inputs_that_overflow_the_thread_schedule_take_another():

@@ -9,10 +9,11 @@ import pytest
 
 import jrnn
 from jrnn import _platform
+from pallas_kernels.recurrence.clock import FEWEST_TO_SKIP
 from pallas_kernels.recurrence.config import Config
 from pallas_kernels.recurrence.planner import use_planner
 from pallas_kernels.recurrence.schedules import SCHEDULES
-from pallas_kernels.target import TARGETS, current_target, pin_target
+from pallas_kernels.target import TARGETS, Feature, current_target, pin_target
 from tests.recurrence.helpers import (
     MinimalCell,
     TraceCell,
@@ -41,14 +42,38 @@ FORCED = {
     "packet large message": (jrnn.ElmanCell(150), 19, "float16", (5, 16, 4)),
     "counter": (jrnn.Bidirectional(MinimalCell(41)), 5, "float32", (3, 2, 4, 0, 1, 8)),
     "counter 16-bit": (jrnn.LSTMCell(49), 11, "float16", (2, 10, 8, 4, 2)),
+    "team": (jrnn.Bidirectional(MinimalCell(57)), 5, "float32", (4, 2, 4, 0, 1, 8)),
+    "team in turns": (jrnn.LSTMCell(85), 21, "float16", (6, 8, 8, 0, 2, 0)),
+    "team of one": (jrnn.GRUCell(37, reset_after=False), 7, "bfloat16", (3, 2, 4, 0, 1)),
+    "team with reductions": (
+        jrnn.LSTMCell(60, layer_norm=True, projection_size=33),
+        7,
+        "float32",
+        (4, 2, 4, 0, 1, 4),
+    ),
+    "team of warpgroups": (jrnn.GRUCell(150), 19, "float32", (10, 16, 8, 0, 2, 8)),
+    "team of warpgroups in turns": (jrnn.LSTMCell(85), 41, "bfloat16", (6, 24, 8, 0, 1, 4)),
+    "team of warpgroups with spare warps": (jrnn.LSTMCell(60), 9, "float16", (4, 8, 8, 0, 2, 8)),
     "step": (jrnn.Bidirectional(TraceCell(35)), 7, "float32", (2, 3)),
     "step 16-bit": (jrnn.GRUCell(131), 5, "float16", (1, 2)),
+}
+# The other fields of some cases' configs.
+NAMED_FIELDS = {
+    "thread": {"tile_pairs": 1},
+    "thread pair": {"tile_pairs": 1},
+    "team": {"team": 2, "streamed": 1},
+    "team in turns": {"team": 3, "turns": 2, "streamed": 2},
+    "team of one": {"team": 1, "turns": 2},
+    "team with reductions": {"team": 2, "turns": 2, "streamed": 3},
+    "team of warpgroups": {"team": 1, "streamed": 2, "by_warpgroups": True},
+    "team of warpgroups in turns": {"team": 3, "turns": 2, "by_warpgroups": True},
+    "team of warpgroups with spare warps": {"team": 2, "turns": 2, "by_warpgroups": True},
 }
 
 
 def planner_for(name, fields, asked=None):
     """A planner that takes this schedule and config, and notes the problems that it was given."""
-    kind, options = KINDS[name], {"tile_pairs": 1} if name == "thread" else {}
+    kind, options = KINDS[name.split()[0]], NAMED_FIELDS.get(name, {})
 
     def planner(problem):
         if asked is not None:
@@ -86,6 +111,8 @@ def check(layer, arguments, arrays, **options):
 def runs_on(target, name):
     """Whether a target has what a case of `FORCED` needs."""
     has_clusters = target.max_cluster > 1
+    if "warpgroups" in name:
+        return target.has(Feature.WARPGROUP_MMA)
     has_type = FORCED[name][2] != "bfloat16" or target.multiplies("bfloat16")
     return has_type and (has_clusters or not name.startswith("cluster"))
 
@@ -93,7 +120,7 @@ def runs_on(target, name):
 def check_forced(name):
     """Checks a case, or that it is refused if the target lacks what it needs."""
     (layer, batch, dtype, fields), asked = FORCED[name], set()
-    with use_planner(planner_for(name.split()[0], fields, asked)):
+    with use_planner(planner_for(name, fields, asked)):
         problem = random_problem(layer, batch, 7, 3, dtype)
         if runs_on(current_target(), name):
             check(layer, *problem)
@@ -117,6 +144,8 @@ def test_each_schedule_equals_scan(kernels, name):
     [
         ("A100", "counter"),
         ("A100", "cluster"),
+        pytest.param("A100", "team with reductions", marks=pytest.mark.slow),
+        pytest.param("T4", "team in turns", marks=pytest.mark.slow),
         ("T4", "counter 16-bit"),
         ("T4", "block"),
         pytest.param("T4", "packet large message", marks=pytest.mark.slow),
@@ -128,6 +157,33 @@ def test_each_schedule_equals_scan(kernels, name):
 def test_each_schedule_equals_scan_with_other_instructions(kernels, gpu, name):
     with jrnn.assume_gpu(gpu):
         check_forced(name)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "block",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("thread", "cluster", "packet", "counter", "team in turns", "step")
+        ),
+    ],
+)
+def test_blocks_that_skip_padding_equal_scan(kernels, name):
+    """Rows are padded on the right, on the left, on both sides, or are all padding."""
+    layer, batch, dtype, fields = FORCED[name]
+    arguments, _ = random_problem(layer, batch, FEWEST_TO_SKIP, 3, dtype, kinds=())
+    spans = np.resize([(3, 9), (2, 5), (0, 0), (0, 0), (0, 4), (27, 32), (6, 7)], (batch, 2))
+    spans[16:] = 0
+    time = np.arange(FEWEST_TO_SKIP)
+    mask = (spans[:, :1] <= time) & (time < spans[:, 1:])
+    resets = np.zeros_like(mask)
+    resets[0, 12] = True  # in the padding, where it still counts
+    arguments[1][~mask] = np.nan
+    if not runs_on(current_target(), name):
+        pytest.skip("this GPU lacks what the case needs")
+    with use_planner(planner_for(name, fields)):
+        check(layer, arguments, {"mask": mask, "resets": resets})
 
 
 @pytest.mark.slow
@@ -151,7 +207,7 @@ def test_each_schedule_lowers_for_cuda(name, monkeypatch):
     monkeypatch.setattr(_platform, "unsupported_reason", lambda: None)
     layer, batch, dtype, fields = FORCED[name]
     arguments, arrays = random_problem(layer, batch, 11, 3, dtype)
-    with pin_target(TARGETS["H100"]), use_planner(planner_for(name.split()[0], fields)):
+    with pin_target(TARGETS["H100"]), use_planner(planner_for(name, fields)):
         traced = differentiator(layer, implementation="pallas").trace(*arguments, **arrays)
         kernels = traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu")
     assert kernels == (4 if name.startswith("step") else 2)  # a first step has a kernel of its own
@@ -242,6 +298,8 @@ def test_long_sequences_equal_scan(batch, hidden):
 @pytest.mark.parametrize(
     ("cell", "batch", "dtype"),
     [
+        (jrnn.LSTMCell(320), 500, "float32"),
+        (jrnn.LSTMCell(1024), 256, "float32"),
         (jrnn.LSTMCell(1025), 3, "float32"),
         (jrnn.LSTMCell(1150), 80, "bfloat16"),
         (jrnn.Bidirectional(jrnn.GRUCell(1537)), 9, "float16"),
@@ -268,5 +326,5 @@ class WideCell(jrnn.GatedCell):
     "cell", [jrnn.LSTMCell(1024, peephole=True), jrnn.GRUCell(901), WideCell(800)]
 )
 def test_large_batches_of_large_cells_equal_scan(cell, dtype):
-    """The planner's own choice of the step schedule, with more steps than are unrolled."""
+    """The planner's own choice, with more steps than are unrolled."""
     check(cell, *random_problem(cell, 1001, 13, 133, dtype))

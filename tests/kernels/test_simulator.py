@@ -86,6 +86,35 @@ def test_mma_multiplies_the_fragments_that_it_documents():
     assert_array_equal(simulate(kernel, matrices.reshape(2, -1)), expected)
 
 
+def test_warpgroup_mma_multiplies_each_warp_s_rows_by_the_shared_matrix():
+    def kernel(gpu, numbers, _):
+        gpu.init_barrier(BARRIER, gpu.thread == 0)
+        gpu.sync_block()
+        gpu.expect_tx(BARRIER, 64, gpu.thread == 0)
+        gpu.bulk_copy(Shared(), numbers.at(1), 64, BARRIER, gpu.thread == 0)
+        gpu.wait(BARRIER, 0)
+        warp, lane = split_index(gpu.thread, 32)
+        g, q = split_index(lane, 4)
+        corners = [8 * (16 * warp + g + row) + q + column for column in (0, 4) for row in (0, 8)]
+        a = [gpu.load(numbers.at(0, corner))[0] for corner in corners]
+        c = gpu.warpgroup_mma("float32", [a], Shared(), [jnp.float32(1)] * 4)
+        return sum(jnp.where(warp == part, c[part], 0) for part in range(4)).astype(int)
+
+    a, b = np.random.default_rng(0).integers(-9, 9, (2, 64, 8)).astype(np.float32)
+    stored_b = b.reshape(16, 4, 8).transpose(0, 2, 1)
+    warp, g, q = THREAD // 32, THREAD % 32 // 4, THREAD % 4
+    expected = (a @ b[:8] + 1)[16 * warp + g + 8 * (warp // 2), 2 * q + warp % 2]
+    assert_array_equal(simulate(kernel, np.stack([a.ravel(), stored_b.ravel()])), expected)
+
+
+def test_a_warpgroup_that_multiplies_in_two_copies_of_the_code_is_a_fault():
+    def kernel(gpu, *_):
+        a, c = [[np.int32(0)] * 4], [np.float32(0)] * 4
+        gpu.specialized(gpu.thread < 64, lambda _: gpu.warpgroup_mma("float32", a, Shared(), c))
+
+    assert_fault(kernel, "thread 64 of .* has another copy of the code")
+
+
 def test_tickets_are_distinct_but_not_in_the_order_of_the_blocks():
     tickets = simulate(lambda gpu, _, counter: gpu.atomic_add(counter.at(0), 1, True))
     assert sorted(tickets.flat) == list(NUMBERS.flat) != list(tickets.flat)
@@ -169,6 +198,7 @@ def test_a_packet_that_is_never_sent_is_a_fault():
         ("A100", "sync_cluster", lambda _: []),
         ("L4", "init_barrier", lambda _: [BARRIER, True]),
         ("RTX5090", "bulk_copy", lambda x: [Shared(), x.at(0), 4, BARRIER, True]),
+        ("B200", "warpgroup_mma", lambda _: ["float16", [[0] * 4], Shared(), [0.0] * 4]),
         ("T4", "mma", lambda _: ["bfloat16", [0] * 4, [0] * 2, [0.0] * 4]),
         ("T4", "round_to_tf32", lambda _: [[0]]),
     ],

@@ -226,6 +226,19 @@ def test_a_norm_is_one_stage_each_way(normalize):
     assert len(traced.forward.stages) == len(traced.backward.stages) == 1
 
 
+@pytest.mark.parametrize(("recurrent", "norms"), [(nn.standardize, 2), (jnp.sin, 0)])
+def test_a_projection_s_norm_is_hoisted_unless_the_step_reduces_anyway(recurrent, norms):
+    def step(h, x, w):
+        return jnp.tanh(nn.standardize(x @ w) + recurrent(h))
+
+    def reductions(traced):
+        return sum(len(stage.reductions) for stage in traced.forward.stages)
+
+    one_norm = reductions(on_state(nn.standardize, hidden=32))
+    assert one_norm > 0
+    assert reductions(passes(step, (32, 32), hidden=32)) == norms * one_norm
+
+
 def test_blocks_are_heads_unless_something_joins_them():
     def by_block(h, x, r):
         return jnp.tanh(x + jnp.einsum("bnk,nkj->bnj", h.reshape(-1, 4, 8), r).reshape(h.shape))

@@ -6,6 +6,7 @@ from pallas_kernels.recurrence.schedules.cluster import ClusterSchedule
 from pallas_kernels.recurrence.schedules.counter import CounterSchedule
 from pallas_kernels.recurrence.schedules.packet import PacketSchedule
 from pallas_kernels.recurrence.schedules.step import StepSchedule
+from pallas_kernels.recurrence.schedules.team import TeamSchedule
 from pallas_kernels.recurrence.schedules.thread import ThreadSchedule
 
 SCHEDULES: tuple[type[Schedule], ...] = (
@@ -14,6 +15,7 @@ SCHEDULES: tuple[type[Schedule], ...] = (
     ClusterSchedule,
     PacketSchedule,
     CounterSchedule,
+    TeamSchedule,
     StepSchedule,
 )
 
@@ -25,5 +27,6 @@ __all__ = [
     "PacketSchedule",
     "Schedule",
     "StepSchedule",
+    "TeamSchedule",
     "ThreadSchedule",
 ]

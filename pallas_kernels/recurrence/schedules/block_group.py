@@ -11,7 +11,7 @@ import jax
 from pallas_kernels.recurrence.config import Channel, Config, StageTiling
 from pallas_kernels.recurrence.exchange import Exchange, LocalExchange
 from pallas_kernels.recurrence.expression import FLOAT, Product
-from pallas_kernels.recurrence.matmul import ExactMatmul, Region, TensorCoreMatmul
+from pallas_kernels.recurrence.matmul import ExactMatmul, Region, TensorCoreMatmul, WarpgroupMatmul
 from pallas_kernels.recurrence.matmul_tiling import TILE, MatmulTiling
 from pallas_kernels.recurrence.problem import Problem, ceil_div
 from pallas_kernels.recurrence.program import Program
@@ -20,11 +20,15 @@ from pallas_kernels.recurrence.schedules.persistent import PersistentSchedule, W
 from pallas_kernels.recurrence.stage import Exchanges, SharedStage
 from pallas_kernels.recurrence.thread_tile import Buffers, Position
 from pallas_kernels.recurrence.time_loop import StageRunner
-from pallas_kernels.recurrence.weights import arrange_weights, shared_weight_words
+from pallas_kernels.recurrence.weights import (
+    STREAMED_IN_FLIGHT,
+    arrange_weights,
+    shared_weight_words,
+)
 from pallas_kernels.simt import Machine, Shared
 from pallas_kernels.target import SM_REGISTERS, THREAD_REGISTERS, Target
 
-_MOST_ROWS_PER_THREAD = 4
+MOST_ROWS_PER_THREAD = 4
 _MOST_EXACT_ROWS = 8
 _ROWS = (1, 2, 4, 6, 8, 10, 12, 16, 24, 32)
 _WARPS = ((4, 0), (8, 0), (8, 4))  # in all, and idle in the matmul
@@ -46,7 +50,7 @@ class BlockGroupSchedule(PersistentSchedule):
         for config in _tilings(problem, cls.group_sizes(problem.target)):
             # Blocks that take turns hide each other's waits, and gain more from being small.
             one_wave = config.block_groups <= cls(config)._groups_at_once()
-            spare = max(0, THREAD_REGISTERS - _working_registers(config))
+            spare = max(0, THREAD_REGISTERS - working_registers(config))
             ways = (
                 cls(dataclasses.replace(config, weight_registers=spare, prefetch=prefetch))
                 for prefetch in ((8, 4, 2) if one_wave else (4, 2))
@@ -67,7 +71,7 @@ class BlockGroupSchedule(PersistentSchedule):
     def nanoseconds(self) -> float:
         config, target = self.config, self.config.problem.target
         waves = ceil_div(config.block_groups, self._groups_at_once())
-        registers = config.threads * (_working_registers(config) + 4 * config.fragments)
+        registers = config.threads * (working_registers(config) + 4 * config.fragments)
         per_sm = max(1, min(SM_REGISTERS // registers, target.shared_words // self.memory.words))
         turns = max(ceil_div(waves, per_sm), 1 + (waves - 1) * self.unhidden_share)
         exchanges = sum(map(self._exchange_nanoseconds, config.channels))
@@ -109,7 +113,8 @@ class BlockGroupSchedule(PersistentSchedule):
 
         def open_matmul(tiling: MatmulTiling, *regions: Region) -> TensorCoreMatmul:
             name, rounds = tiling.product.weights, config.problem.uses_tensor_cores(tiling.product)
-            kind = TensorCoreMatmul if rounds else ExactMatmul
+            on_tensor_cores = WarpgroupMatmul if tiling.by_warpgroups else TensorCoreMatmul
+            kind = on_tensor_cores if rounds else ExactMatmul
             return kind(gpu, config, tiling, position, weights[name], memory[name], *regions)
 
         def open_exchanges(index: int, stage: StageTiling) -> Iterator[Exchange | None]:
@@ -171,17 +176,19 @@ def _tilings(problem: Problem, group_sizes: Iterable[int]) -> Iterator[Config]:
                 config = Config(problem, blocks, rows, warps, idle, split_k)
             except ValueError:
                 continue
-            if config.rows_per_thread <= _MOST_ROWS_PER_THREAD and (
-                config.rows_per_thread == 1 or _working_registers(config) <= THREAD_REGISTERS
+            if config.rows_per_thread <= MOST_ROWS_PER_THREAD and (
+                config.rows_per_thread == 1 or working_registers(config) <= THREAD_REGISTERS
             ):
                 yield config
 
 
-def _working_registers(config: Config) -> int:
+def working_registers(config: Config) -> int:
     """About how many registers a thread needs for all but weights. An LSTM's are the least."""
     problem = config.problem
     base, each_row, slices = (76, 20, 18) if problem.backward else (68, 16, 10)
     each_row += 2 * max(0, problem.slices - slices)
     vectors = 2 * max(0, problem.vectors - 4 * (not problem.backward))
     addresses = 8 * max(0, len(config.channels) + len(config.matmuls) - 2)
-    return base + each_row * config.rows_per_thread + config.rows // 2 + vectors + addresses
+    each_turn = each_row * config.rows_per_thread + vectors
+    streaming = 4 * (STREAMED_IN_FLIGHT + 5 * config.by_warpgroups) * (config.streamed > 0)
+    return base + each_turn * config.turns + config.rows // 2 + addresses + streaming

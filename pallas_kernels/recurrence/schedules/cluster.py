@@ -40,7 +40,8 @@ class ClusterSchedule(BlockGroupSchedule):
         stores = (config.blocks * slices + 2 * channel.has_reductions) * config.rows_per_thread
         if channel.scatters:
             stores = sum(map(costs.result_tiles, stage.scattering))
-        return costs.price(self.name, {"latency": 1, "store": stores, "word": channel.words})
+        counts = {"latency": 1, "block": config.blocks, "store": stores, "word": channel.words}
+        return costs.price(self.name, counts)
 
     def _buffers(self, stage: StageTiling) -> Exchanges:
         # No barrier stops a warp whose sums are all for other blocks from reading its operands

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from pallas_kernels.recurrence.config import Channel
 from pallas_kernels.recurrence.exchange import Exchange
 from pallas_kernels.recurrence.schedules.persistent import Workspace
-from pallas_kernels.recurrence.schedules.through_l2 import L2Exchange, L2Schedule
+from pallas_kernels.recurrence.schedules.through_l2 import L2Exchange, L2Schedule, earlier
 from pallas_kernels.recurrence.thread_tile import Position
-from pallas_kernels.simt import WARP, Global, Machine, Shared, Value
+from pallas_kernels.simt import WARP, Buffer, Machine, Shared, Value
 from pallas_kernels.target import Feature
 
 _COPIES_A_GROUP = 4  # of one thread. Without asynchronous copies, each holds four registers.
@@ -23,20 +23,29 @@ _COPIES_A_GROUP = 4  # of one thread. Without asynchronous copies, each holds fo
 class CounterSchedule(L2Schedule):
     name = "counter"
 
+    @property
+    def _counted(self) -> Sequence[Channel]:
+        """The channels that have counters."""
+        return self.config.channels
+
     def _exchange_nanoseconds(self, channel: Channel) -> float:
-        return self._price(channel, channel.words)
+        return self._price("counter", channel, channel.words)
 
     def _regions(self) -> dict[str, int]:
-        return super()._regions() | {"barriers": 2 * len(self.config.channels)}
+        return super()._regions() | {"barriers": 4 * len(self._counted)}
 
     def _workspace(self) -> Workspace:
         """The messages, and counters that each have a cache line."""
-        config, words = self.config, max(channel.words for channel in self.config.channels)
-        counters = 1 + config.block_groups * len(config.channels)
+        words = max(channel.words for channel in self._counted)
         return Workspace(
-            undefined=jax.ShapeDtypeStruct((self._rows_before(), words), jnp.int32),
-            zeroed=jax.ShapeDtypeStruct((counters, WARP), jnp.int32),
+            undefined=jax.ShapeDtypeStruct((self._messages(self._counted), words), jnp.int32),
+            zeroed=jax.ShapeDtypeStruct((1 + self._counters(self._counted), WARP), jnp.int32),
         )
+
+    def _counters(self, channels: Sequence[Channel]) -> int:
+        """Each set of peers has one."""
+        config = self.config
+        return sum(config.block_groups * config.blocks // channel.peers for channel in channels)
 
     def _open_channel(
         self,
@@ -47,31 +56,37 @@ class CounterSchedule(L2Schedule):
         position: Position,
         workspace: Workspace,
     ) -> Exchange:
-        config, index = self.config, self.config.channels.index(channel)
-        counter = workspace.zeroed.at(1 + index * config.block_groups + position.group)
-        rows = workspace.undefined, self._rows_before(channel)
-        arguments = gpu, config, channel, inboxes, buffers, position, *rows
+        before = earlier(channel, self._counted)
+        rows = workspace.undefined, self._messages(before)
+        arguments = gpu, self.config, channel, inboxes, buffers, position, *rows
+        counters = workspace.zeroed, 1 + self._counters(before)
         if gpu.target.has(Feature.BULK_COPY):
-            barrier = self.memory["barriers"] + 2 * index
-            return BulkCounterExchange(*arguments, counter=counter, barrier=barrier)
-        return CounterExchange(*arguments, counter=counter)
+            barriers = self.memory["barriers"] + 4 * len(before)
+            return BulkCounterExchange(*arguments, counters=counters, barriers=barriers)
+        return CounterExchange(*arguments, counters=counters)
 
 
 class CounterExchange(L2Exchange):
-    """One elected thread waits at the block group's counter. Then all threads copy the inbox."""
+    """One elected thread waits at the peers' counter. Then all threads copy the inbox."""
 
-    def __init__(self, *arguments: Any, counter: Global) -> None:
+    def __init__(self, *arguments: Any, counters: tuple[Buffer, int]) -> None:
+        """`counters` is an array with a row for each, and the first row of this channel's."""
         super().__init__(*arguments)
-        self.counter, self.elected = counter, self.gpu.thread == self.config.threads - 1
+        (array, first), circles = counters, self.config.blocks // self.channel.peers
+        self.counter = array.at(first + self.position.group * circles + self.circle)
+        # Both stall for a trip to L2. In turns, each has its stall while the other multiplies.
+        self.sender = self.gpu.thread == self.config.threads - 1
+        self.elected = self.sender if self.config.turns == 1 else self.gpu.thread == 0
 
     def post(self, step: Value, to: Value | None, place: Shared, words: Sequence[Value]) -> None:
         self.gpu.store(self._outgoing(step, to, place), words)
 
     def send(self, step: Value) -> None:
-        gpu = self.gpu
-        gpu.sync_block()
-        gpu.arrive(self.counter, self.elected)
-        gpu.wait_for_count(self.counter, (step + 1) * self.config.blocks, self.elected)
+        self.gpu.sync_block()
+        self.gpu.arrive(self.counter, self.sender)
+
+    def meet(self, step: Value) -> None:
+        self.gpu.wait_for_count(self.counter, (step + 1) * self.channel.peers, self.elected)
 
     def receive(self, step: Value) -> None:
         gpu, words, stride = self.gpu, self.words, 4 * self.config.threads
@@ -90,20 +105,24 @@ class CounterExchange(L2Exchange):
 class BulkCounterExchange(CounterExchange):
     """The elected thread copies the inbox too, with one instruction, which saves two barriers."""
 
-    def __init__(self, *arguments: Any, counter: Global, barrier: Shared) -> None:
-        super().__init__(*arguments, counter=counter)
-        self.barrier = barrier
-        self.gpu.init_barrier(barrier, self.elected)
+    def __init__(self, *arguments: Any, counters: tuple[Buffer, int], barriers: Shared) -> None:
+        super().__init__(*arguments, counters=counters)
+        self.barriers = barriers
+        for step in (0, 1):
+            self.gpu.init_barrier(barriers + 2 * step, self.elected)
 
-    def send(self, step: Value) -> None:
-        super().send(step)
-        self.gpu.expect_tx(self.barrier, self.words, self.elected)
-        source = self._incoming(step)
-        self.gpu.bulk_copy(self._buffer(step), source, self.words, self.barrier, self.elected)
+    def _barrier(self, step: Value) -> Shared:
+        """Two alternate, as one step's copy may start before all have waited for the last."""
+        return self.barriers + (step & 1) * 2
+
+    def fetch(self, step: Value) -> None:
+        source, barrier = self._incoming(step), self._barrier(step)
+        self.gpu.expect_tx(barrier, self.words, self.elected)
+        self.gpu.bulk_copy(self._buffer(step), source, self.words, barrier, self.elected)
 
     def receive(self, step: Value) -> None:
         """The copy is under way."""
 
     def inbox(self, step: Value) -> Shared:
-        self.gpu.wait(self.barrier, step)
+        self.gpu.wait(self._barrier(step), step >> 1)
         return self._buffer(step)

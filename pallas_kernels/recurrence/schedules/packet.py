@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from pallas_kernels.recurrence.config import Channel
 from pallas_kernels.recurrence.exchange import Exchange
 from pallas_kernels.recurrence.schedules.persistent import Workspace
-from pallas_kernels.recurrence.schedules.through_l2 import L2Exchange, L2Schedule
+from pallas_kernels.recurrence.schedules.through_l2 import L2Exchange, L2Schedule, earlier
 from pallas_kernels.recurrence.thread_tile import Position
 from pallas_kernels.simt import WARP, Machine, Shared, Value
 from pallas_kernels.simt.across_blocks import from_packets, to_packets, turn_tag
@@ -26,10 +26,11 @@ class PacketSchedule(L2Schedule):
     name = "packet"
 
     def _exchange_nanoseconds(self, channel: Channel) -> float:
-        return self._price(channel, _packet_words(channel))
+        return self._price("packet", channel, packet_words(channel))
 
     def _workspace(self) -> Workspace:
-        shape = 1 + self._rows_before(), max(map(_packet_words, self.config.channels))
+        channels = self.config.channels
+        shape = 1 + self._messages(channels), max(map(packet_words, channels))
         return Workspace(zeroed=jax.ShapeDtypeStruct(shape, jnp.int32))
 
     def _open_channel(
@@ -41,7 +42,7 @@ class PacketSchedule(L2Schedule):
         position: Position,
         workspace: Workspace,
     ) -> Exchange:
-        rows = workspace.zeroed, 1 + self._rows_before(channel)
+        rows = workspace.zeroed, 1 + self._messages(earlier(channel, self.config.channels))
         return PacketExchange(gpu, self.config, channel, inboxes, buffers, position, *rows)
 
 
@@ -49,13 +50,13 @@ class PacketExchange(L2Exchange):
     """All threads poll, each for its own part of the inbox."""
 
     def post(self, step: Value, to: Value | None, place: Shared, words: Sequence[Value]) -> None:
-        packets = to_packets(words, turn_tag(step), dense=self.channel.spare_bit)
+        packets = to_packets(words, self._tag(step), dense=self.channel.spare_bit)
         target = self._outgoing(step, to, place, spread=len(packets) // len(words))
         for first in range(0, len(packets), 4):
             self.gpu.store_packets(target + first, packets[first : first + 4])
 
     def receive(self, step: Value) -> None:
-        gpu, threads, loads = self.gpu, self.config.threads, _packet_words(self.channel) // 4
+        gpu, threads, loads = self.gpu, self.config.threads, packet_words(self.channel) // 4
         starts = range(0, loads, threads)
         for first in range(0, len(starts), _LOADS_IN_FLIGHT):
             some = starts[first : first + _LOADS_IN_FLIGHT]
@@ -65,19 +66,23 @@ class PacketExchange(L2Exchange):
 
     def _receive_loads(self, step: Value, starts: range) -> None:
         """Polls for each thread's load at each start. Threads past the end repeat the last load."""
-        gpu, threads, loads = self.gpu, self.config.threads, _packet_words(self.channel) // 4
+        gpu, threads, loads = self.gpu, self.config.threads, packet_words(self.channel) // 4
         inside = [start + threads <= loads or gpu.thread < loads - start for start in starts]
         sources = []
         for start, whole in zip(starts, inside, strict=True):
             index = gpu.thread if whole is True else jnp.minimum(gpu.thread, loads - start - 1)
             sources.append(self._incoming(step, 4 * index) + 4 * start)
-        packets = gpu.poll_packets(sources, turn_tag(step))
+        packets = gpu.poll_packets(sources, self._tag(step))
         for number, start in enumerate(starts):
             words = from_packets(packets[4 * number : 4 * number + 4], dense=self.channel.spare_bit)
             target = self._buffer(step) + len(words) * gpu.thread + len(words) * start
             gpu.store(target, words, inside[number])
 
+    def _tag(self, step: Value) -> Value:
+        """Each of the config's turns has two buffers of its own."""
+        return turn_tag(step >> self.config.turns - 1)
 
-def _packet_words(channel: Channel) -> int:
+
+def packet_words(channel: Channel) -> int:
     """The size of one inbox as packets."""
     return channel.words if channel.spare_bit else 2 * channel.words

@@ -2,12 +2,15 @@
 
 import abc
 import dataclasses
+import functools
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.recurrence.clock import SPANS, Clock
 from pallas_kernels.recurrence.expression import Product
 from pallas_kernels.recurrence.prefetch import ring_words
 from pallas_kernels.recurrence.problem import ceil_div
@@ -15,15 +18,23 @@ from pallas_kernels.recurrence.program import Program
 from pallas_kernels.recurrence.schedules.base import Arrays, Call, Schedule
 from pallas_kernels.recurrence.thread_tile import (
     Buffers,
-    Clock,
     Position,
     find_position,
     find_thread_tiles,
 )
-from pallas_kernels.recurrence.time_loop import StageRunner, TimeLoop
+from pallas_kernels.recurrence.time_loop import StageRunner, TimeLoop, take_steps
 from pallas_kernels.recurrence.timetable import Timetable
 from pallas_kernels.recurrence.values import Memory
-from pallas_kernels.simt import WARP, Grid, Machine, SharedMemory, Value, launch, max_polls
+from pallas_kernels.simt import (
+    WARP,
+    WARPGROUP,
+    Grid,
+    Machine,
+    SharedMemory,
+    Value,
+    launch,
+    max_polls,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,10 +78,10 @@ class PersistentSchedule(Schedule):
         written = self._new_results(call)
         written |= self._types(program, program.carries, config.problem.batch)
         written |= self._types(program, program.totals, config.summed_rows)
-        workspace = self._workspace()
+        workspace, exchanges = self._workspace(), call.steps * len(program.stages) * config.turns
         (results, _), (spent, _) = launch(
             body,
-            dataclasses.replace(self.grid, max_polls=max_polls(call.steps * len(program.stages))),
+            dataclasses.replace(self.grid, max_polls=max_polls(exchanges)),
             inputs=(read, weights),
             outputs=(written, workspace.undefined),
             updated=(spent, jax.tree.map(jnp.zeros_like, workspace.zeroed)),
@@ -82,21 +93,31 @@ class PersistentSchedule(Schedule):
     ) -> None:
         config, alone = self.config, self.threads_work_alone
         # Warps with no tile skip the elementwise work, so the tiles of whole warps need no guard.
-        unit_warps = ceil_div(config.unit_threads, WARP)
-        active = alone or unit_warps == config.warps or gpu.thread < unit_warps * WARP
-        whole_warps = config.unit_threads % WARP == 0 == config.rows % config.rows_per_thread
+        together = WARPGROUP if config.by_warpgroups else WARP
+        active_threads = ceil_div(config.unit_threads, together) * together
+        active = alone or active_threads == config.threads or gpu.thread < active_threads
+        whole_rows = config.rows % config.rows_per_thread == 0
+        whole_warps = whole_rows and config.unit_threads == active_threads
 
         position = find_position(config, self._block_index(gpu, workspace))
-        tiles = find_thread_tiles(gpu, config, position, all_present=whole_warps and not alone)
-        clock, ring = Clock(tiles[0], call.descending, call.steps), self.memory["ring"]
+        all_present = whole_warps and not alone
+        tiles = [
+            find_thread_tiles(gpu, config, position, turn, all_present=all_present)
+            for turn in range(config.turns)
+        ]
+        clock = Clock(tiles[0][0], call.descending, call.steps, memory.read.get(SPANS))
         timetable = Timetable(call.program, all_ahead=alone)
-        loop = TimeLoop(gpu, timetable, tiles, clock, memory, ring, active)
-        loop.run(self._open_stages(gpu, call.program, position, weights, workspace))
+        loops = [
+            TimeLoop(gpu, timetable, own, clock, memory, self.memory[f"ring {turn}"])
+            for turn, own in enumerate(tiles)
+        ]
+        stages = self._open_stages(gpu, call.program, position, weights, workspace)
+        gpu.specialized(active, functools.partial(take_steps, loops, self._in_turns(gpu, stages)))
         self._close(gpu)
 
     def _regions(self) -> dict[str, int]:
         """The words of each region of shared memory."""
-        return {"ring": ring_words(self.config)}
+        return {f"ring {turn}": ring_words(self.config) for turn in range(self.config.turns)}
 
     def _workspace(self) -> Workspace:
         return Workspace()
@@ -121,6 +142,10 @@ class PersistentSchedule(Schedule):
         workspace: Workspace,
     ) -> list[StageRunner]:
         """Loads this thread's weights."""
+
+    def _in_turns(self, gpu: Machine, stages: list[Any]) -> Sequence[Sequence[StageRunner]]:
+        """The stages as each of the config's turns runs them."""
+        return [stages]
 
     def _close(self, gpu: Machine) -> None:
         """Waits until the block is free to exit."""

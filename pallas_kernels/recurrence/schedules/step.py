@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.recurrence.clock import Clock
 from pallas_kernels.recurrence.config import Config
 from pallas_kernels.recurrence.expression import FLOAT, Node
 from pallas_kernels.recurrence.launches import STEP, Launch, plan_launches, stage_ports
@@ -18,7 +19,7 @@ from pallas_kernels.recurrence.problem import Problem, ceil_div
 from pallas_kernels.recurrence.program import Program, Stage
 from pallas_kernels.recurrence.schedules import costs
 from pallas_kernels.recurrence.schedules.base import Arrays, Call, Schedule
-from pallas_kernels.recurrence.thread_tile import Clock, find_position, find_thread_tiles
+from pallas_kernels.recurrence.thread_tile import find_position, find_thread_tiles
 from pallas_kernels.recurrence.values import Memory
 from pallas_kernels.simt import WARPGROUP, Grid, Machine, launch
 

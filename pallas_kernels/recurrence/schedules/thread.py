@@ -6,7 +6,7 @@ all.
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Self
+from typing import Any, Self
 
 import jax
 
@@ -32,6 +32,7 @@ class ThreadSchedule(PersistentSchedule):
     @classmethod
     def candidates(cls, problem: Problem) -> Iterator[Self]:
         rows, sms = problem.sets * problem.batch * problem.sides, problem.target.sms
+        shape: dict[str, Any]
         if problem.width <= 2:
             shape = {"rows": min(WARP, ceil_div(rows, sms)), "tile_pairs": 1}
         else:  # a block gets 32 units of a row at least, and more once every SM has some
@@ -89,6 +90,9 @@ class ThreadStage:
 
     def send(self, step: Value, tile: ThreadTile, values: Mapping[Node, Share]) -> list[Share]:
         return [as_pair(values[node]) for node in self.stage.operands]
+
+    def begin(self) -> None:
+        """Nothing travels."""
 
     def exchange(self, step: Value, meanwhile: Callable[[], Result]) -> Result:
         return meanwhile()

@@ -1,12 +1,14 @@
 """What the schedules share whose blocks exchange words through global memory, and so L2."""
 
+from collections.abc import Sequence
+
 from pallas_kernels.recurrence.config import Channel, Config
 from pallas_kernels.recurrence.exchange import Exchange
 from pallas_kernels.recurrence.schedules import costs
 from pallas_kernels.recurrence.schedules.block_group import BlockGroupSchedule
 from pallas_kernels.recurrence.schedules.persistent import Workspace
 from pallas_kernels.recurrence.thread_tile import Position
-from pallas_kernels.simt import Buffer, Global, Machine, Shared, Value
+from pallas_kernels.simt import Buffer, Global, Machine, Shared, Value, split_index
 from pallas_kernels.simt.across_blocks import start_order
 from pallas_kernels.target import Target
 
@@ -27,23 +29,37 @@ class L2Schedule(BlockGroupSchedule):
     def _block_index(self, gpu: Machine, workspace: Workspace) -> Value:
         return start_order(gpu, workspace.zeroed.at(0), self.memory["start_order"])
 
-    def _price(self, channel: Channel, words: int) -> float:
+    def _price(self, kind: str, channel: Channel, words: int) -> float:
         """The time to bring each block so many words. All SMs share L2's bandwidth."""
         busy = costs.busy_sms(self.config) / self.config.problem.target.sms
         counts = {"latency": 1, "word": words, "word on all SMs": words * busy}
-        return costs.price(f"{self.name} {'scatter' if channel.scatters else 'gather'}", counts)
+        return costs.price(f"{kind} {'scatter' if channel.scatters else 'gather'}", counts)
 
-    def _rows_before(self, channel: Channel | None = None) -> int:
-        """The rows of messages that earlier channels take, or that all do."""
+    def _messages(self, channels: Sequence[Channel]) -> int:
+        """How many the whole grid has under way in these channels."""
         config = self.config
-        earlier = config.channels[: config.channels.index(channel) if channel else None]
-        return sum(2 * config.block_groups * (config.blocks if c.scatters else 1) for c in earlier)
+        return sum(_depth(config) * config.block_groups * _inboxes(config, c) for c in channels)
+
+
+def _depth(config: Config) -> int:
+    """The sets of messages that a block group uses in rotation."""
+    return 2 * config.turns
+
+
+def _inboxes(config: Config, channel: Channel) -> int:
+    """How many different ones a block group has. Peers that gather get the same words."""
+    return config.blocks if channel.scatters else config.blocks // channel.peers
+
+
+def earlier(channel: Channel, channels: Sequence[Channel]) -> Sequence[Channel]:
+    return channels[: channels.index(channel)]
 
 
 class L2Exchange(Exchange):
     """A row of `messages`, from `first_row` on, has what one inbox gets in one step.
 
-    Each block group has two sets of rows, used in turn. In an all-gather its blocks share one row.
+    Attributes:
+        circle: Which of the block group's sets of peers has this block.
     """
 
     def __init__(
@@ -60,15 +76,24 @@ class L2Exchange(Exchange):
         super().__init__(gpu, inboxes, channel.words, buffers)
         self.config, self.channel, self.position = config, channel, position
         self._messages, self._first_row = messages, first_row
+        circles = config.blocks // channel.peers
+        self.circle: Value | int = 0
+        if circles > 1 and channel.scatters:
+            self.circle, _ = split_index(position.rank, channel.peers)
+        elif circles > 1:
+            _, self.circle = split_index(position.rank, circles)
 
     def _outgoing(self, step: Value, to: Value | None, place: Shared, spread: int = 1) -> Global:
         """Where a word of an inbox goes, if each takes `spread` words of a row."""
-        return self._messages.at(self._row(step, to), spread * place.index) + spread * place.offset
+        inbox = self.circle if to is None else self.circle * self.channel.peers + to
+        start = self._messages.at(self._row(step, inbox), spread * place.index)
+        return start + spread * place.offset
 
     def _incoming(self, step: Value, column: Value | int = 0) -> Global:
-        own = self.position.rank if self.channel.scatters else None
-        return self._messages.at(self._row(step, own), column)
+        inbox = self.position.rank if self.channel.scatters else self.circle
+        return self._messages.at(self._row(step, inbox), column)
 
-    def _row(self, step: Value, to: Value | None) -> Value:
-        buffer = 2 * self.position.group + (step & 1)
-        return self._first_row + (buffer if to is None else buffer * self.config.blocks + to)
+    def _row(self, step: Value, inbox: Value | int) -> Value:
+        depth = _depth(self.config)
+        buffer = depth * self.position.group + (step & depth - 1)
+        return self._first_row + buffer * _inboxes(self.config, self.channel) + inbox

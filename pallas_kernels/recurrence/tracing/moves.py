@@ -20,7 +20,7 @@ def move(equation: Any, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
     match name:
         case "broadcast_in_dim":
             kept = options["broadcast_dimensions"]
-            added = [axis for axis in range(len(shape)) if axis not in kept]
+            added = tuple(axis for axis in range(len(shape)) if axis not in kept)
             return [np.broadcast_to(np.expand_dims(x.transpose(np.argsort(kept)), added), shape)]
         case "reshape" | "squeeze":
             order = options["dimensions"] if name == "reshape" else None

@@ -1,7 +1,8 @@
 """Reads the equations that depend on the state, and leaves the others to be hoisted.
 
 One exception keeps XLA from writing and reading each step's inputs twice: elementwise work on a
-projection, such as adding a bias, is left to the kernel.
+projection, such as adding a bias, is left to the kernel. So is its norm, in a step whose threads
+meet for reductions anyway.
 """
 
 import functools
@@ -27,12 +28,13 @@ from pallas_kernels.recurrence.tracing.entries import (
     Reduction,
     State,
 )
-from pallas_kernels.recurrence.tracing.jaxprs import CUSTOM_CALLS, FlatJaxpr, Varies
+from pallas_kernels.recurrence.tracing.jaxprs import CUSTOM_CALLS, FlatJaxpr, Varies, variables
 from pallas_kernels.recurrence.tracing.moves import MOVES, move
 from pallas_kernels.recurrence.tracing.reductions import Fold
 
 # The most entries that one thread takes in turn, and the most values that a row shares at once.
 _FEW = 16
+_REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min")
 _MOST_TO_NUMBER = 2**20  # of a hoisted array's entries
 _MOST_TO_SHUFFLE = 2**12  # as the identity matrix has the square of that
 
@@ -59,6 +61,11 @@ class _Reader:
         own = [v for v in jaxpr.inputs if Varies.NEVER < jaxpr.varies(v) < Varies.BY_STEP]
         self.differ_by_direction = jaxpr.reached_from(own)
         self.projected: set[Var] = set()
+        self.of_whole_rows: set[Var] = set()  # the projected values that come from reductions
+        self.reduces_state = any(
+            _reduces_a_row(each) and jaxpr.varies(each.outvars[0]) == Varies.BY_STATE
+            for each in jaxpr.equations
+        )
 
     def read(self) -> Entries:
         jaxpr = self.jaxpr
@@ -67,12 +74,10 @@ class _Reader:
             size, dtype = _size(var), node_type(var.aval.dtype)
             numbers = self.entries.add(State(part), size, dtype, places=np.arange(size))
             self.arrays[var] = numbers.reshape(var.aval.shape)
+        self._find_projected()
         for equation in jaxpr.equations:
-            varies = jaxpr.varies(equation.outvars[0])
-            if varies == Varies.BY_STATE:
+            if jaxpr.varies(equation.outvars[0]) == Varies.BY_STATE:
                 self._read_equation(equation)
-            elif varies == Varies.BY_STEP and self._follows_projection(equation):
-                self.projected.update(equation.outvars)
         for part, (var, new) in enumerate(zip(state, jaxpr.outputs, strict=False)):
             self._write(State(part), self._array(new), new, beside=[self.arrays[var].ravel()])
         for index, output in enumerate(jaxpr.outputs[len(state) :]):
@@ -80,6 +85,16 @@ class _Reader:
         return self.entries
 
     # What needs no state
+
+    def _find_projected(self) -> None:
+        """Notes the arrays that need no state, and that the kernel computes all the same."""
+        for equation in self.jaxpr.equations:
+            by_step = self.jaxpr.varies(equation.outvars[0]) == Varies.BY_STEP
+            if by_step and self._follows_projection(equation):
+                sources = self.projected.intersection(variables(equation.invars))
+                self.projected.update(equation.outvars)
+                if _reduces_a_row(equation) or (sources and sources <= self.of_whole_rows):
+                    self.of_whole_rows.update(equation.outvars)
 
     def _follows_projection(self, equation: Any) -> bool:
         name, jaxpr = equation.primitive.name, self.jaxpr
@@ -93,13 +108,17 @@ class _Reader:
         by_step = [atom for atom in equation.invars if jaxpr.varies(atom) == Varies.BY_STEP]
         if not self.projected.issuperset(by_step):
             return False
+        if name in _REDUCTIONS:
+            return self.reduces_state and _reduces_a_row(equation)
+        size = _size(equation.outvars[0])
+        fits = all(_size(atom) == size or atom in self.of_whole_rows for atom in by_step)
         if name in MOVES:
-            return name != "broadcast_in_dim" or _size(by_step[0]) == _size(equation.outvars[0])
+            return name != "broadcast_in_dim" or fits
         try:
             self._functions(equation)
         except NotFusableError:
             return False
-        return all(_size(atom) == _size(equation.outvars[0]) for atom in by_step)
+        return fits
 
     def _array(self, atom: Any) -> np.ndarray:
         """The numbers of an array's entries."""
@@ -151,7 +170,7 @@ class _Reader:
                 results = list(map(self._shuffled, results, equation.outvars))
         elif name == "dot_general":
             results = [self._read_dot(equation)]
-        elif name in ("reduce_sum", "reduce_max", "reduce_min"):
+        elif name in _REDUCTIONS:
             terms, axes = self._array(equation.invars[0]), equation.params["axes"]
             terms = np.moveaxis(terms, axes, range(-len(axes), 0))
             dtype = node_type(equation.outvars[0].aval.dtype)
@@ -261,7 +280,10 @@ class _Reader:
         matrix = dot.matrix(self._before_casts(dot.weights, dtype))
         if equation.outvars[0] in self.projected:
             places = dot.by_block(np.arange(_size(operand)).reshape(operand.aval.shape))[0]
-            return dot.result(self._project(Hoisted(operand), places, matrix, dtype, exact))
+            projection = self._project(Hoisted(operand), places, matrix, dtype, exact)
+            if self.of_whole_rows:  # loaded once, so that a norm's terms lie in the units it scales
+                projection = self.entries.load(projection)
+            return dot.result(projection)
 
         numbers, terms = dot.by_block(self._array(operand)), []
         # In `concatenate([x, h]) @ W`, the rows of W that meet x make a projection.
@@ -333,6 +355,15 @@ def _size(atom: Any) -> int:
 
 def _is_float32_or_less(dtype: Any) -> bool:
     return dtype in (jnp.float32, jnp.bfloat16, jnp.float16)
+
+
+def _reduces_a_row(equation: Any) -> bool:
+    """Whether it takes many floats to one."""
+    return (
+        equation.primitive.name in _REDUCTIONS
+        and _size(equation.outvars[0]) == 1 < _size(equation.invars[0])
+        and _is_float32_or_less(equation.outvars[0].aval.dtype)
+    )
 
 
 def _is_small_move(equation: Any) -> bool:

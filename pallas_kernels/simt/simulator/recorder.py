@@ -63,6 +63,7 @@ class Recorder(Machine):
 
     def __init__(self, grid: Grid, target: Target, thread: Value, block: Value) -> None:
         self._grid, self.target, self.thread, self.block = grid, target, thread, block
+        self._copy: Condition = True  # which copy of specialized code a thread would be in
 
     def _require(self, available: bool, instruction: str) -> None:
         if not available:
@@ -90,6 +91,11 @@ class Recorder(Machine):
         traced, zeros = _trace(body)
         fallback = zeros if otherwise is None else _typed(otherwise)
         return _emit(Threads.when, zeros, condition, traced, fallback)
+
+    def specialized(self, condition: Condition, body: Callable[[Condition], None]) -> None:
+        outer, self._copy = self._copy, condition
+        super().specialized(condition, body)
+        self._copy = outer
 
     def load(self, source: Global | Shared, words: int = 1, where: Condition = True) -> list[Value]:
         return _emit(Threads.load, [_WORD] * words, _address(source), words, where)
@@ -176,6 +182,13 @@ class Recorder(Machine):
     ) -> list[Value]:
         self._require(self.target.multiplies(dtype), f"mma on {np.dtype(dtype)}")
         return _emit(Threads.mma, [_FLOAT] * 4, np.dtype(dtype), a, b, c)
+
+    def warpgroup_mma(
+        self, dtype: DTypeLike, a: Sequence[Sequence[Value]], b: Shared, c: Sequence[Value]
+    ) -> list[Value]:
+        self._require(self.target.has(Feature.WARPGROUP_MMA), "warpgroup_mma")
+        operands = np.dtype(dtype), a, _address(b), c, self._copy
+        return _emit(Threads.warpgroup_mma, [_FLOAT] * len(c), *operands)
 
     def round_to_tf32(self, words: Sequence[Value]) -> list[Value]:
         self._require(self.target.has(Feature.TF32), "round_to_tf32")

@@ -1,5 +1,6 @@
 """What each of the machine's instructions does, for all the threads of a grid at once."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 import scipy.special
 
 from pallas_kernels.simt.grid import Grid
-from pallas_kernels.simt.machine import WARP, Buffer
+from pallas_kernels.simt.machine import WARP, WARPGROUP, Buffer
 from pallas_kernels.simt.simulator.faults import forbid
 from pallas_kernels.simt.simulator.shared import SharedState
 
@@ -188,6 +189,21 @@ class Threads:
         product = np.moveaxis(left, 4, 1).reshape(warps, 16, -1) @ right.mT
         parts = product.reshape(warps, 2, 8, 4, 2).transpose(1, 4, 0, 2, 3).reshape(4, -1)
         return [term + part for term, part in zip(c, parts, strict=True)]
+
+    def warpgroup_mma(self, dtype: np.dtype, a: Any, b: Address, c: Any, copy: Vector) -> Any:
+        self._check_together(WARPGROUP, "warpgroup_mma")
+        threads, columns = self._active(), 2 * len(c)
+        for name, value in {"b": b.column, "copy of the code": copy}.items():
+            differs = _of(threads, value) != _of(threads & -WARPGROUP, value)
+            forbid(differs, threads, f"has another {name} than its warpgroup in warpgroup_mma")
+        self._words(threads, b, 4)  # which checks its alignment
+        lanes = b._replace(column=b.column + (self.thread & WARP - 1))
+        sums = [c[start : start + 4] for start in range(0, len(c), 4)]
+        for (step, fragment), tile in itertools.product(enumerate(a), range(len(sums))):
+            offsets = (b.offset + 4 * (columns * (2 * step + half) + 8 * tile) for half in (0, 1))
+            right = [self.load(lanes._replace(offset=each), 1, True)[0] for each in offsets]
+            sums[tile] = self.mma(dtype, fragment, right, sums[tile])
+        return sums
 
     def multiply_add(self, a: Vector, b: Vector, c: Vector, saturate: bool) -> Vector:
         result = (a.astype(np.float64) * np.float32(b) + np.float32(c)).astype(np.float32)
