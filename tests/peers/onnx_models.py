@@ -41,7 +41,10 @@ def make_model(kind, *, stored="WRB", feeds=None, constants=None, **attributes):
 
 
 def run_onnx(model, feeds):
-    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+    options = onnxruntime.SessionOptions()
+    # Otherwise its 8-bit products overflow on an x86 processor without VNNI.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
 
 
 def assert_same(converted, expected):
