@@ -33,6 +33,8 @@ SIZES = {
     "team": (128, 1024),
     "step": (512, 1500),
 }
+# The RTX 3090 has the L4's instructions and shared memory, so their schedules take one type each.
+DTYPES = {"T4": ["float16"], "RTX3090": ["bfloat16"], "L4": ["float32"]}
 
 
 def absent_device(name):
@@ -121,7 +123,7 @@ def main(name):
         lowered.compile({"xla_gpu_enable_triton_gemm": False})
 
     with jrnn.assume_gpu(name):
-        dtypes = ["float32", "bfloat16"] if target.multiplies("float32") else ["float16"]
+        dtypes = DTYPES.get(name, ["float32", "bfloat16"])
         for kind in SCHEDULES:
             for dtype in dtypes if kind.name != "cluster" or target.max_cluster > 1 else []:
                 batch, hidden = SIZES[kind.name]

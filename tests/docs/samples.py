@@ -80,7 +80,12 @@ def samples(*, with_peers):
         if bool(_PEER_IMPORT.search(sample.code)) == with_peers
     ]
     assert chosen
-    return pytest.mark.parametrize("sample", chosen, ids=lambda sample: sample.name)
+
+    def case(sample):
+        is_slow = not with_peers and sample.name.startswith("docs/")
+        return pytest.param(sample, id=sample.name, marks=[pytest.mark.slow] if is_slow else [])
+
+    return pytest.mark.parametrize("sample", list(map(case, chosen)))
 
 
 @contextlib.contextmanager

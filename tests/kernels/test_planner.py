@@ -113,6 +113,7 @@ def test_at_a_small_batch_the_weights_stay_on_chip(gpu, largest, dtype, stride):
     assert "step" not in {choose_schedule(each).name for each in problems}
 
 
+@pytest.mark.slow
 def test_the_planner_uses_every_schedule():
     sizes = itertools.product([1, 64, 1024], [1, 64, 256, 650, 1024])
     problems = [problem(*size, gpu=gpu) for size in sizes for gpu in ("H100", "A100")]

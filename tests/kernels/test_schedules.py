@@ -202,7 +202,7 @@ def test_recurrent_dropout_crosses_blocks_and_launches(kernels, name):
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need JAX 0.11.2")
-@pytest.mark.parametrize("name", FORCED)
+@pytest.mark.parametrize("name", [*KINDS, "team of warpgroups in turns"])
 def test_each_schedule_lowers_for_cuda(name, monkeypatch):
     monkeypatch.setattr(_platform, "unsupported_reason", lambda: None)
     layer, batch, dtype, fields = FORCED[name]
