@@ -13,7 +13,7 @@ from tests.docs.samples import ROOT, SOURCES
 # Each part may import only from the rows above its own, and from itself.
 ORDER = [
     ["pallas_kernels"],
-    ["jrnn._errors", "jrnn._hashing"],
+    ["jrnn._errors", "jrnn._hashing", "jrnn._pytrees"],
     ["jrnn._checks", "jrnn._platform", "jrnn._varying"],
     ["jrnn._dispatch", "jrnn._logits", "jrnn.cells"],
     ["jrnn._transforms"],

@@ -5,13 +5,13 @@ only after a blank does that label begin anew. Ending 2i is entry i's blank, and
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jrnn._pytrees import where
 from jrnn.decoding._keys import Key, look_up
 from jrnn.decoding._stream import NO_LABEL
 
@@ -129,10 +129,6 @@ def grow(parents: Beam, candidates: Candidates) -> tuple[Beam, Trace]:
     grown = Beam(summed, likeliest, label, gain, parents.key.extended(label), parents.key)
     ending = parents.likeliest.ending(entry, ~repeats)
     return grown, Trace(ending, ending, label)
-
-
-def where(condition: Array, tree: Any, otherwise: Any) -> Any:
-    return jax.tree.map(lambda *pair: jnp.where(condition, *pair), tree, otherwise)
 
 
 def _log_add(first: Array, second: Array) -> Array:

@@ -19,8 +19,9 @@ import numpy as np
 from jax import Array, lax
 
 from jrnn._logits._frames import log_probabilities, real_steps
+from jrnn._pytrees import where
 from jrnn.decoding import _ranking
-from jrnn.decoding._beam import Beam, Candidates, Frame, Paths, Trace, grow, stay, where
+from jrnn.decoding._beam import Beam, Candidates, Frame, Paths, Trace, grow, stay
 from jrnn.decoding._growths import AllPairs, LeadingPairs
 from jrnn.decoding._ranking import best, pick, shortlist
 from jrnn.decoding._recombination import handicaps

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jrnn._pytrees import where
 from jrnn.scorers._scorer import LookUpScorer, Scorer
 
 
@@ -40,7 +41,7 @@ class Weighted(NamedTuple):
 
         def advance(state: Any, label: Array, grows: Array) -> Any:
             after = self.scorer.advance(state, label)
-            return jax.tree.map(lambda new, old: jnp.where(grows, new, old), after, state)
+            return where(grows, after, state)
 
         return jax.vmap(advance)(jax.tree.map(lambda leaf: leaf[entries], states), labels, grows)
 

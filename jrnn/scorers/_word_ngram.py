@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jrnn import _checks
+from jrnn._pytrees import where
 from jrnn.scorers import _back_off
 from jrnn.scorers._arpa import FilePath, read_arpa
 from jrnn.scorers._back_off import History
@@ -107,7 +108,7 @@ class WordNGram(LookUpScorer):
 
     def advance(self, state: _State, label: Array) -> _State:
         history, prefix = state
-        history = _choose(self.ends_word[label], self._finish_word(state)[0], history)
+        history = where(self.ends_word[label], self._finish_word(state)[0], history)
         return history, self._spell(prefix, label)
 
     def final_score(self, state: _State) -> Array:
@@ -135,7 +136,7 @@ class WordNGram(LookUpScorer):
         word = jnp.where(word == NO_WORD, self.model["unknown"], word)
         score = _back_off.log_probability(self.model, history, word) + penalty
         longer = _back_off.extend(self.model, history, word)
-        return _choose(prefix == EMPTY, history, longer), jnp.where(prefix == EMPTY, 0, score)
+        return where(prefix == EMPTY, history, longer), jnp.where(prefix == EMPTY, 0, score)
 
     def _guess(self, prefixes: Array) -> Array:
         """The look-ahead: what each unfinished word is charged."""
@@ -148,10 +149,6 @@ class WordNGram(LookUpScorer):
     def _paid(self, state: _State) -> Array:
         guess = self._guess(state[1])
         return jnp.where(guess == -jnp.inf, 0, guess)  # a forbidden word stays forbidden
-
-
-def _choose(condition: Array, history: History, otherwise: History) -> History:
-    return tuple(jnp.where(condition, *pair) for pair in zip(history, otherwise, strict=True))
 
 
 def _within_alphabet(words: Iterable[str], texts: Iterable[str]) -> list[str]:
