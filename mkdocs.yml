@@ -1,5 +1,5 @@
 site_name: jrnn
-site_description: Recurrent layers and CTC for JAX and Flax, with fused GPU kernels.
+site_description: Recurrent layers, CTC and transducers for JAX and Flax, with fused GPU kernels.
 use_directory_urls: false # so that site/index.html opens without a server
 
 nav:

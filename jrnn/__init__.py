@@ -1,4 +1,4 @@
-"""Recurrent layers and CTC for JAX: pure functions, on `lax.scan` or on fused GPU kernels."""
+"""Recurrent layers, CTC and transducers for JAX, on `lax.scan` or on fused GPU kernels."""
 
 import importlib as _importlib
 import typing as _typing
