@@ -7,6 +7,7 @@ nav:
   - Guide:
       - Cells and layers: cells.md
       - Masks, resets and streaming: masks.md
+      - Types and precision: precision.md
       - Flax: flax.md
       - CTC: ctc.md
       - Decoding: decoding.md
@@ -15,7 +16,7 @@ nav:
       - Moving from other libraries: migrating.md
       - Transforms and many devices: devices.md
   - Speed:
-      - Kernels, precision and limits: limits.md
+      - When the kernels run: limits.md
       - Benchmarks: benchmarks.md
       - How the kernels work: kernels.md
   - Reference:
