@@ -146,7 +146,7 @@ def symbolic_reason(*shapes: tuple[int, ...]) -> str | None:
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Decisions:
-    """Tells which implementation each `run` and each loss inside a function takes, and why.
+    """Tells which implementation each `run`, loss and alignment inside a function takes, and why.
 
     The function is traced, never compiled or run, and its arguments are left as they were. That
     holds for a `jax.jit` that has been called before, too. No `FallbackWarning` is given. Inside

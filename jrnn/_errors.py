@@ -21,7 +21,7 @@ class UnsupportedError(ValueError):
 
     Examples:
         >>> import jax, jax.numpy as jnp, jrnn
-        >>> cell = jrnn.LMUCell(4, order=2, theta=8.0)
+        >>> cell = jrnn.ElmanCell(4, activation=jnp.sort)  # no kernel sorts
         >>> params = cell.init(jax.random.key(0), 3)
         >>> try:
         ...     jrnn.run(cell, params, jnp.ones((2, 5, 3)), implementation="pallas")
