@@ -111,3 +111,12 @@ def test_every_example_is_in_the_docs():
     text = (ROOT / "docs/examples.md").read_text("utf-8")
     included = re.findall(r'--8<-- "examples/(.*)"', text)
     assert sorted(included) == sorted(path.name for path in ROOT.glob("examples/*.py"))
+
+
+def test_the_map_in_contributing_matches_the_tree():
+    section = (ROOT / "CONTRIBUTING.md").read_text("utf-8").split("## The map")[1].split("\n## ")[0]
+    first_column = " ".join(re.findall(r"^\| (`.*?) \|", section, re.MULTILINE))
+    mapped = {ROOT / name for name in re.findall(r"`(.*?)`", first_column)}
+    assert [path for path in mapped if not path.exists()] == []
+    parts = {ROOT.joinpath(*path.relative_to(ROOT).parts[:2]) for path in SOURCES}
+    assert [path for path in parts - mapped if path.name != "__init__.py"] == []
