@@ -120,6 +120,12 @@ def test_a_derivative_that_mixes_rows_is_refused(rule):
             passes(function)
 
 
+def test_a_shift_of_too_many_values_is_refused_before_its_graph_is_built(monkeypatch):
+    monkeypatch.delattr("pallas_kernels.recurrence.tracing.step.build_graph")
+    with pytest.raises(NotFusableError, match="over 3000 operations"):
+        on_state(lambda h: jnp.tanh(h + jnp.roll(h, 1, -1)), hidden=4100)
+
+
 def test_a_callback_on_the_inputs_is_refused():
     with pytest.raises(NotFusableError, match="`pure_callback`, which may mix rows"):
         passes(lambda h, x: h + jax.pure_callback(np.sin, x, x))

@@ -17,6 +17,9 @@ from pallas_kernels.recurrence.tracing.units import Slice, find_slices
 
 # A kernel holds a copy of the step and its derivative for each unit that a thread owns.
 MAX_OPERATIONS = 3000
+_TOO_LONG = f"takes over {MAX_OPERATIONS} operations, the kernel's limit"
+# Slices that are computed alike become one operation. With more than this, the graph isn't built.
+_MOST_SLICES = 2 * MAX_OPERATIONS
 # With more slices than this going in and out, shuffling may be the better way.
 _MANY_SLICES = 192
 # A block-diagonal matrix whose blocks aren't heads is filled with zeros.
@@ -108,6 +111,8 @@ def trace_step(function: StepFunction, types: Arguments) -> Step:
         few = 3 - rows % 2
         check_rows(trace(rows), trace(few), (rows, few))
         slices = _slices(jaxpr)
+    if len(slices) > _MOST_SLICES:
+        raise NotFusableError(_TOO_LONG)
     graphs = [build_graph(slices, differentiated=each) for each in (False, True)]
     step = Step(jaxpr, len(slices[0].members), *graphs)
     _check_size(step)
@@ -130,7 +135,7 @@ def _check_size(step: Step) -> None:
     graph = step.differentiated
     gradients = [node for cut in graph.inputs + graph.state for node in cut.cotangents]
     if len(ancestors(graph.written + gradients)) > MAX_OPERATIONS:
-        raise NotFusableError(f"takes over {MAX_OPERATIONS} operations, the kernel's limit")
+        raise NotFusableError(_TOO_LONG)
     blocks = max((matmul.shape[0] for matmul in step.matmuls), default=1)
     if blocks > max(MAX_BLOCKS, step.heads):
         raise NotFusableError(f"mixes the {blocks} blocks of a block-diagonal `dot_general`")
