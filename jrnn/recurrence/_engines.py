@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jrnn._dispatch import choose, default_implementation, revised_under_vmap
+from jrnn.cells import LMUCell, MinGRUCell, SLSTMCell
 from jrnn.cells._all_states import unwrapped
 from jrnn.cells._cell import Cell
 from jrnn.cells._gated import GatedCell
@@ -29,6 +30,8 @@ from jrnn.recurrence._rows import (
     zero_outputs,
 )
 from jrnn.recurrence._traced_cell import TracedCell, trace_cell
+
+_MADE_FOR_THE_KERNEL = (GatedCell, LMUCell, MinGRUCell, SLSTMCell)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +84,7 @@ def run_cell(
         shape=shape,
         requested=options.implementation,
         reason=lambda: _fused.unsupported_reason(trace, xs.shape, options.dtype),
-        expects_kernel=isinstance(unwrapped(cell), GatedCell),
+        expects_kernel=isinstance(unwrapped(cell), _MADE_FOR_THE_KERNEL),
         slower=slower,
     )
     xs = revised_under_vmap(xs, params, cell, shape, slower)

@@ -78,6 +78,15 @@ def test_on_a_gpu_no_fallback_is_silent(pretend, machine, reason, message):
     assert choose("scan", reason) == "scan"
 
 
+@pytest.mark.parametrize(
+    "cell", [jrnn.LMUCell(4, order=2, theta=3.0), jrnn.MinGRUCell(4), jrnn.SLSTMCell(4)], ids=str
+)
+def test_a_built_in_cell_that_is_not_gated_warns_too(pretend, cell):
+    pretend(capability="7.0")
+    with pytest.warns(jrnn.FallbackWarning, match="compute capability 7.5 or higher"):
+        trace_run(cell)
+
+
 def test_a_layer_that_never_has_a_kernel_gets_no_warning(pretend):
     pretend()
     assert choose(None, "it is no GatedCell", expects_kernel=False) == "scan"
