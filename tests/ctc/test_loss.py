@@ -193,6 +193,7 @@ def check_against_float64(batch, implementation, limit):
     assert_array_equal(loss_and_gradient(batch, implementation)[1], gradient)
 
 
+@pytest.mark.slow
 def test_long_rows_keep_their_digits_on_scan():
     check_against_float64(random_batch(1, 4000, 32, 1000, scale=5), "scan", EXACT)
 

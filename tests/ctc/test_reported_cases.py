@@ -78,6 +78,7 @@ def test_nan_in_padded_frames(implementation):  # tensorflow#41280
     assert_array_equal(gradient[0, 2:], 0)
 
 
+@pytest.mark.slow
 def test_1025_labels_in_as_many_frames(implementation):  # pytorch#27442
     labels = 1 + np.arange(1025, dtype=np.int32) % 2
     batch = Batch(uniform(1025)[None], labels[None], np.int32([1025]), np.int32([1025]))

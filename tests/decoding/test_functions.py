@@ -59,6 +59,7 @@ def check_against_plain_search(batch, width):
         assert_allclose([score for _, score in beam], scores, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "frames", "classes", "width"),
     # With few classes, prefixes often leave the beam and return while their children stay.
@@ -67,7 +68,7 @@ def check_against_plain_search(batch, width):
         (8, 20, 4, 1),
         (8, 12, 20, 7),
         (2, 8, 300, 3),
-        pytest.param(4, 12, 4, 70, marks=pytest.mark.slow),
+        (4, 12, 4, 70),
     ],
 )
 def test_a_narrow_beam_equals_a_search_that_tries_every_class(rows, frames, classes, width):

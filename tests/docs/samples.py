@@ -82,7 +82,7 @@ def samples(*, with_peers):
     assert chosen
 
     def case(sample):
-        is_slow = not with_peers and sample.name.startswith("docs/")
+        is_slow = not with_peers and sample.name != "README.md"
         return pytest.param(sample, id=sample.name, marks=[pytest.mark.slow] if is_slow else [])
 
     return pytest.mark.parametrize("sample", list(map(case, chosen)))

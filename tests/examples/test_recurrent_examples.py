@@ -18,7 +18,8 @@ def accuracies(example, capsys, *arguments):
     return map(float, re.findall(r"accuracy .*: (.*)%", capsys.readouterr().out))
 
 
-@pytest.mark.parametrize("cell", ["lstm", pytest.param("lmu", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("cell", ["lstm", "lmu"])
 def test_digits_are_learned(cell, capsys):
     before, after = accuracies(sequential_digits, capsys, "--cell", cell, "--epochs", "2")
     assert before < 30

@@ -118,7 +118,7 @@ def assert_kernel_equals_scan(cell, dtype, *, exact_matmuls):
 
 
 TYPES = ["float32", "bfloat16", "float16"]
-SEEDS = [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 12))]
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 12))]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

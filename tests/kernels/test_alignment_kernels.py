@@ -93,6 +93,7 @@ SCORES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", SCORES)
 def test_sums_round_as_on_scan(kernels, kind):
     problem = make_problem([(40, count) for count in range(24)], 4)

@@ -104,11 +104,11 @@ def test_any_problem_soon_gets_a_schedule_that_fits_and_is_resident(seeds, monke
         assert not blocks_wait or config.blocks <= target.sms, schedule
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("gpu", "largest"), [("H100", 1024), ("A100", 1024), ("L4", 640)])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("stride", [80, pytest.param(16, marks=pytest.mark.slow)])
-def test_at_a_small_batch_the_weights_stay_on_chip(gpu, largest, dtype, stride):
-    sizes = itertools.product([1, 3, *range(largest, 0, -stride)], (False, True))
+def test_at_a_small_batch_the_weights_stay_on_chip(gpu, largest, dtype):
+    sizes = itertools.product([1, 3, *range(largest, 0, -16)], (False, True))
     problems = [problem(1, hidden, dtype, backward, gpu=gpu) for hidden, backward in sizes]
     assert "step" not in {choose_schedule(each).name for each in problems}
 

@@ -139,19 +139,20 @@ def test_each_schedule_equals_scan(kernels, name):
     check_forced(name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gpu", "name"),
     [
         ("A100", "counter"),
         ("A100", "cluster"),
-        pytest.param("A100", "team with reductions", marks=pytest.mark.slow),
-        pytest.param("T4", "team in turns", marks=pytest.mark.slow),
+        ("A100", "team with reductions"),
+        ("T4", "team in turns"),
         ("T4", "counter 16-bit"),
         ("T4", "block"),
-        pytest.param("T4", "packet large message", marks=pytest.mark.slow),
-        pytest.param("T4", "block many rows", marks=pytest.mark.slow),
-        pytest.param("T4", "step 16-bit", marks=pytest.mark.slow),
-        pytest.param("RTX5090", "cluster 16-bit", marks=pytest.mark.slow),
+        ("T4", "packet large message"),
+        ("T4", "block many rows"),
+        ("T4", "step 16-bit"),
+        ("RTX5090", "cluster 16-bit"),
     ],
 )
 def test_each_schedule_equals_scan_with_other_instructions(kernels, gpu, name):
@@ -247,6 +248,7 @@ def test_64_bit_mode_changes_nothing(kernels):
         check(cell, *random_problem(cell, 3, 4, 2, "float32"))
 
 
+@pytest.mark.slow
 def test_long_rows_that_are_padded_for_alignment_equal_scan(kernels):
     layer = jrnn.Bidirectional(jrnn.GRUCell(129))
     check(layer, *random_problem(layer, 3, 4, 130, "float32"))

@@ -58,6 +58,7 @@ def test_a_large_masked_batch_has_the_right_gradients_on_the_kernel(batch):
     assert_close(differentiator(cell, implementation="pallas")(params, xs, mask=mask), truth)
 
 
+@pytest.mark.slow
 def test_a_batch_of_100_000_on_scan():
     cell = jrnn.LSTMCell(32)
     params, (xs, mask) = random_params(cell, 32), padded_tokens(100_000)
@@ -66,7 +67,8 @@ def test_a_batch_of_100_000_on_scan():
     assert_close(take(result, rows), reference.run(cell, params, xs[rows], mask=mask[rows]))
 
 
-@pytest.mark.parametrize("masked", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("masked", [True, False])
 def test_one_unit_on_long_sequences_trains(masked, implementation, real_size):
     batches, batch, steps = (210, 32, 700) if real_size else (20, 8, 6)
     cell, optimizer = jrnn.LSTMCell(1), optax.rmsprop(1e-2)
@@ -129,6 +131,7 @@ def check_evaluate_train_evaluate(cell, implementation, shape):
     assert_equal(evaluate(params, images), before)
 
 
+@pytest.mark.slow
 def test_an_lstm_in_an_outer_loop_is_evaluated_before_training(implementation, real_size):
     hidden_size, shape = (128, (100, 28, 28)) if real_size else (4, (4, 3, 3))
     check_evaluate_train_evaluate(jrnn.LSTMCell(hidden_size), implementation, shape)

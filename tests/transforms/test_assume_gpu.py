@@ -24,6 +24,7 @@ def explained(**options):
     return [decision.implementation for decision in decisions]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["A100", "RTX3090", "L4", "H100", "B200", "RTX5090"])
 def test_explain_answers_for_that_gpu_on_any_machine(name, monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
