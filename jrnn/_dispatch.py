@@ -68,7 +68,6 @@ def choose(
     requested: str | None,
     reason: Callable[[], str | None],
     expects_kernel: bool = True,
-    slower: Callable[[], str | None] = lambda: None,
 ) -> Implementation:
     """Picks the implementation of one call, and tells the user of a slow path.
 
@@ -79,12 +78,9 @@ def choose(
         requested: The user's `implementation` argument.
         reason: Says why the kernel can't take this call, or returns None if it can. It is asked
             only where kernels run.
-        expects_kernel: False for a kind of layer that may have no kernel: scan is then no surprise.
-        slower: Says why a kernel that can take the call would be slower than scan, if it would.
+        expects_kernel: False where scan is no surprise, as for a layer that may have no kernel.
     """
     decision = _decide(operation, layer, tuple(shape), requested, reason)
-    if decision.implementation == "pallas" and (why := slower()):
-        decision, expects_kernel = _on_scan(decision, why), False
     if (report := _report.value) is not None:
         if decision not in report.decisions:
             report.decisions.append(decision)
@@ -93,33 +89,6 @@ def choose(
     if passed_over and expects_kernel and (simulating() or _platform.on_gpu()):
         warn_of_fallback(_subject(operation, layer), decision.reason)
     return decision.implementation
-
-
-def revised_under_vmap(
-    xs: jax.Array, weights: Any, layer: Any, shape: tuple[int, ...], slower: Callable[[int], Any]
-) -> jax.Array:
-    """`xs`. Inside `explain`, it comes with a watch on how many sets `vmap` makes of `weights`.
-
-    `vmap` may reach a call long after `choose` has answered. If `slower` of that many sets gives a
-    reason, the call is lowered to scan, and the report must say so.
-    """
-    if (report := _report.value) is None:
-        return xs
-
-    def watch(sets: int, weights: Any) -> jax.Array:
-        if why := slower(sets):
-            for index, each in enumerate(report.decisions):
-                if (each.layer, each.shape, each.implementation) == (layer, shape, "pallas"):
-                    report.decisions[index] = _on_scan(each, why)
-        zero = jax.custom_batching.custom_vmap(lambda _: np.zeros((), xs.dtype))
-        zero.def_vmap(lambda size, _, weights: (watch(sets * size, weights), False))
-        return zero(weights)
-
-    return xs + watch(1, jax.lax.stop_gradient(weights))
-
-
-def _on_scan(decision: Decision, reason: str) -> Decision:
-    return dataclasses.replace(decision, implementation="scan", reason=reason)
 
 
 def default_implementation() -> str | None:

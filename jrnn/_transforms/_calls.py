@@ -39,15 +39,11 @@ def is_inexact(array: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Call(abc.ABC):
-    """A function from a flat list of operands to a flat list of results.
-
-    `sets` counts the different weights along the looped axes. Per-example gradients have just one.
-    """
+    """A function from a flat list of operands to a flat list of results."""
 
     op: FlatOp
     looped: int = 0
     folded: int = 0
-    sets: int = 1
 
     def __repr__(self) -> str:
         return type(self.op.op).__name__
@@ -56,11 +52,6 @@ class Call(abc.ABC):
     def arrangement(self) -> dict[str, Any]:
         """The fields that a call's derivatives have too."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(Call)}
-
-    @property
-    def is_faster_on_reference(self) -> bool:
-        slower = getattr(self.op.op, "slower_reason", None)
-        return bool(slower and slower(self.sets))
 
     @property
     @abc.abstractmethod

@@ -21,8 +21,7 @@ class KernelOp(Hashable, Protocol):
     and of the residuals is `[B, ...]`, for any B >= 1. Rows may be regrouped between `forward` and
     `backward`, so a row's residuals must have the same shape and meaning whatever B is.
 
-    An op with `maps_weights = True` promises that `vmap` over all its arguments is one launch. One
-    with `slower_reason(sets)` is run as its reference when that gives a reason for so many weights.
+    An op with `maps_weights = True` promises that `vmap` over all its arguments is one launch.
     """
 
     def reference(self, shared: Any, rows: Any, /) -> Any:

@@ -87,7 +87,6 @@ def _lower(context: Any, *operands: Any, call: Call, cuda: bool, **_: Any) -> An
     if has_kernel and (reason := _dispatch.symbolic_reason(*shapes)):
         _dispatch.warn_of_fallback("a call under vmap", reason)
         has_kernel = False
-    has_kernel = has_kernel and not call.is_faster_on_reference
     function = (
         call.on_kernel if has_kernel else functools.partial(call.on_reference, call.reference)
     )
@@ -111,13 +110,7 @@ def _batch(axis: Any, operands: Arrays, dims: Sequence[int | None], *, call: Cal
             operand, dim = jax.lax.broadcast(operand, (axis.size,)), 0
         return jnp.moveaxis(operand, dim, position)
 
-    new_sets = any(dim is not None for dim in compress(dims, call.op.shared_inputs))
-    mapped = dataclasses.replace(
-        call,
-        looped=call.looped + loop,
-        folded=call.folded + (not loop),
-        sets=call.sets * (axis.size if new_sets else 1),
-    )
+    mapped = dataclasses.replace(call, looped=call.looped + loop, folded=call.folded + (not loop))
     results = _bind(mapped, list(map(moved, operands, dims, call.shared_operands)))
     return results, [position] * len(results)
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jrnn._dispatch import choose, default_implementation, revised_under_vmap
+from jrnn._dispatch import choose, default_implementation
 from jrnn.cells import LMUCell, MinGRUCell, SLSTMCell
 from jrnn.cells._all_states import unwrapped
 from jrnn.cells._cell import Cell
@@ -68,27 +68,23 @@ def run_cell(
     reverse = tuple(each.reverse for each in directions)
 
     wanted = options.implementation or default_implementation()
-    shape, traces = (*options.given_axes, xs.shape[-1]), []
+    scan_is_faster = wanted is None and xs.shape[1] == 1
+    trace = functools.cache(lambda: trace_cell(key, options, reverse, params, xs, inputs))
 
-    def trace() -> TracedCell | str:
-        asked = dataclasses.replace(options, implementation=wanted)
-        traces.append(trace_cell(key, asked, reverse, params, xs, inputs))
-        return traces[0]
-
-    def slower(sets: int = 1) -> str | None:
-        return traces[0].slower_reason(sets) if traces and not isinstance(traces[0], str) else None
+    def reason() -> str | None:
+        if scan_is_faster:
+            return "scan is faster, as one step doesn't repay arranging the weights for the kernel"
+        return _fused.unsupported_reason(trace, xs.shape, options.dtype)
 
     implementation = choose(
         "run",
         layer=cell,
-        shape=shape,
+        shape=(*options.given_axes, xs.shape[-1]),
         requested=options.implementation,
-        reason=lambda: _fused.unsupported_reason(trace, xs.shape, options.dtype),
-        expects_kernel=isinstance(unwrapped(cell), _MADE_FOR_THE_KERNEL),
-        slower=slower,
+        reason=reason,
+        expects_kernel=isinstance(unwrapped(cell), _MADE_FOR_THE_KERNEL) and not scan_is_faster,
     )
-    xs = revised_under_vmap(xs, params, cell, shape, slower)
-    traced = traces[0] if implementation == "pallas" else None
+    traced = trace() if implementation == "pallas" else None
     chosen = dataclasses.replace(options, implementation=implementation)
     return _compute(key, traced, chosen, reverse, merge, params, xs, inputs)
 

@@ -51,9 +51,6 @@ class _FusedLayer:
     reverse: tuple[bool, ...]
     dtype: np.dtype
 
-    def slower_reason(self, sets: int) -> str | None:
-        return self.cell.slower_reason(sets)
-
     def reference(self, params: tuple[Params, ...], rows: Any) -> Any:
         xs, inputs = rows
         return _scan.run_cells(self.cell.key.layer, params, xs, inputs, self.reverse, self.dtype)

@@ -12,8 +12,6 @@ from jrnn.cells._step import take_step
 from jrnn.recurrence._rows import RowInputs, step_shapes
 from pallas_kernels import recurrence as kernels
 
-_MOST_BYTES_FOR_ONE_STEP = 2**21
-
 
 @dataclasses.dataclass(frozen=True)
 class TracedCell:
@@ -23,22 +21,11 @@ class TracedCell:
 
     Attributes:
         outputs: The structure of the step's output.
-        bytes_for_one_step: The weights that the kernel would load to use only once, if the choice
-            of implementation is open.
     """
 
     key: LayerKey[Cell]
     step: kernels.Step
     outputs: Any
-    bytes_for_one_step: int
-
-    def slower_reason(self, sets: int) -> str | None:
-        """Why scan is faster than the kernel with so many sets of weights, or None."""
-        if sets * self.bytes_for_one_step > _MOST_BYTES_FOR_ONE_STEP:
-            return (
-                "scan is faster, as one step doesn't repay arranging so many weights for the kernel"
-            )
-        return None
 
 
 @cache_like_jit(0, 1, 2)
@@ -77,6 +64,4 @@ def trace_cell(
     except Exception as error:  # it may yet work on scan, which raises the error if it doesn't
         summary = ": ".join([type(error).__name__, *str(error).splitlines()[:1]])
         return f"{name}'s step fails when it is traced for the kernel ({summary})"
-    may_take_scan = xs.shape[1] == 1 and options.implementation is None
-    weight_bytes = len(reverse) * traced.weight_bytes if may_take_scan else 0
-    return TracedCell(key, traced, outputs.pop(), weight_bytes)
+    return TracedCell(key, traced, outputs.pop())

@@ -169,31 +169,29 @@ def test_explain_prints_a_line_a_decision_and_never_warns(kernels):
 
 
 @pytest.mark.parametrize(
-    ("seeds", "steps", "hidden", "requested", "expected"),
+    ("cell", "steps", "requested", "environment", "expected"),
     [
-        (1, 1, 64, None, "pallas"),
-        (4, 1, 64, None, "pallas"),
-        (64, 1, 64, None, "scan"),
-        (64, 2, 64, None, "pallas"),
-        (64, 1, 64, "pallas", "pallas"),
-        (1, 1, 512, None, "scan"),
+        (CELL, 1, None, "", "scan"),
+        (SORTING, 1, None, "", "scan"),
+        (CELL, 2, None, "", "pallas"),
+        (CELL, 1, "pallas", "", "pallas"),
+        (CELL, 1, None, "pallas", "pallas"),
     ],
 )
-def test_one_step_with_many_weights_takes_scan(kernels, seeds, steps, hidden, requested, expected):
-    """`vmap` comes to the call only after the inner `jit` has traced it, and nothing warns."""
-    cell = jrnn.GRUCell(hidden)
-    params = jax.tree.map(lambda x: x.update(shape=(seeds, *x.shape)), abstract_params(cell))
+def test_a_single_step_takes_scan_without_a_warning(
+    kernels, monkeypatch, cell, steps, requested, environment, expected
+):
+    monkeypatch.setenv("JRNN_IMPLEMENTATION", environment)
+    params = abstract_params(cell)
 
-    @jax.jit
-    def loss(params):
-        return jrnn.run(cell, params, XS[:, :steps], implementation=requested)[1].sum()
+    def outputs(params):
+        return jrnn.run(cell, params, XS[:, :steps], implementation=requested)[1]
 
-    function = jax.vmap(jax.grad(loss) if seeds == 64 and expected == "scan" else loss)
-    (decision,) = jrnn.explain(function, params)
+    (decision,) = jrnn.explain(outputs, params)
     assert decision.implementation == expected
     assert ("is faster" in decision.reason) == (expected == "scan")
-    program = jax.jit(function).lower(params).as_text(debug_info=True)
-    assert ("jrnn_reference" in program or "jrnn_" not in program) == (expected == "scan")
+    program = jax.jit(outputs).lower(params).as_text(debug_info=True)
+    assert ("jrnn_" in program) == (expected == "pallas")
 
 
 def test_explain_sees_through_a_warm_jit_and_leaves_it_warm():

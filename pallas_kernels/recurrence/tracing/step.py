@@ -1,7 +1,6 @@
 """Traces a step, or says why the kernels can't run it."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -68,12 +67,6 @@ class Step:
         """The projections and the products."""
         cuts = self.value.inputs + self.value.operands
         return [cut.subject for cut in cuts if isinstance(cut.subject, Matmul)]
-
-    @property
-    def weight_bytes(self) -> int:
-        """Those of the products that need the state."""
-        products = [cut.subject for cut in self.value.operands]
-        return sum(math.prod(each.shape) * each.dtype.itemsize for each in products)
 
     @property
     def hoisted(self) -> list[Any]:
