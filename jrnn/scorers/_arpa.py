@@ -195,7 +195,7 @@ def _decode_words(path: FilePath, words: list[bytes], sections: list[Section]) -
             numbers[word.decode()] = number
         except UnicodeDecodeError:
             problem = f"{_quoted(word)} is not UTF-8. Convert the file, for instance with iconv."
-            raise fault(path, lines[number], problem) from None
+            raise fault(path, int(lines[number]), problem) from None
     return numbers
 
 
