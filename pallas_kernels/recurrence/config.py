@@ -80,6 +80,11 @@ class Config:
     def block_groups(self) -> int:
         return self.problem.sets * self.row_groups * self.problem.sides
 
+    @property
+    def needs_teams(self) -> bool:
+        """Whether it has a setting that only the team schedule follows."""
+        return self.team > 0 or self.turns > 1 or self.by_warpgroups
+
     # Who does the elementwise work
 
     def tiles(self, width: int) -> int:
@@ -195,8 +200,11 @@ class StageTiling:
 
     @property
     def reduction_words(self) -> int:
-        """What one tile of one row gives to the reductions, in whole 16 bytes."""
-        return ceil_div(self.shape.reduction_words, 4) * 4
+        """What one tile of one row gives to the reductions. All tiles make whole 16 bytes."""
+        words, config = self.shape.reduction_words, self.config
+        if words in (1, 2) and config.rows * config.blocks * config.unit_tiles % 2 == 0:
+            return 2
+        return ceil_div(words, 4) * 4
 
     @cached_property
     def gathered(self) -> Channel:

@@ -6,6 +6,7 @@ are enough.
 """
 
 import abc
+import dataclasses
 from collections.abc import Sequence
 
 from pallas_kernels.simt import Machine, Shared, Value
@@ -61,3 +62,20 @@ class LocalExchange(Exchange):
 
     def send(self, step: Value) -> None:
         self.gpu.sync_block()
+
+
+@dataclasses.dataclass(frozen=True)
+class InboxBarriers:
+    """Two barriers that count the words which reach an inbox.
+
+    They alternate, as one step's words may be on their way before all have waited for the last's.
+    """
+
+    gpu: Machine
+    start: Shared
+
+    def of(self, step: Value) -> Shared:
+        return self.start + (step & 1) * 2
+
+    def wait(self, step: Value) -> None:
+        self.gpu.wait(self.of(step), step >> 1)

@@ -134,6 +134,11 @@ def reduce(operation: str, operands: Sequence[Node], widths: Sequence[int]) -> N
     return make_node(operation, operands[0].dtype, operands, tuple(widths), ROW)
 
 
+def spread_beside(total: Node) -> Node:
+    """The spread of the units that a sum adds up."""
+    return reduce("reduce_spread", total.operands, total.parameter)
+
+
 def ancestors(outputs: Iterable[Node], known: Iterable[Node] = ()) -> list[Node]:
     """The nodes that `outputs` need beyond the `known` ones, each after its operands."""
     seen, order = set(known), []

@@ -4,8 +4,8 @@ A layer norm takes a mean and then a variance, and its derivative two sums in a 
 wait costs about as much as a matmul's.
 """
 
-import functools
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 
 from pallas_kernels.recurrence.expression import (
     FLOAT,
@@ -15,32 +15,62 @@ from pallas_kernels.recurrence.expression import (
     apply,
     constant,
     reduce,
+    spread_beside,
     squared,
     with_operands,
 )
 from pallas_kernels.recurrence.program import stage_depths
 
-_ONE = constant(1)
-_MOST_SUMS = 2  # that one sum may become. More would cost more registers than a stage is worth.
-
-Expansion = dict[Node, Node]  # a sum of products: each factor that a row shares, and what it scales
+Terms = tuple[Node, ...]  # of a sum over a row, one for each slice
 
 
-def merge_reductions(outputs: Sequence[Node]) -> list[Node]:
-    """The same values, but for rounding, in as few stages as these rules find."""
-    new: dict[Node, Node] = {}
-    for node in ancestors(outputs):
-        new[node] = rebuilt = with_operands(node, (new[each] for each in node.operands))
+def merge_variances(outputs: Sequence[Node]) -> list[Node]:
+    """The same values, but for rounding, with no variance that waits for a mean."""
+    return _rewrite_sums(outputs, _sum_of_squares)
+
+
+def drop_centred_terms(outputs: Sequence[Node], kept: Iterable[Node]) -> list[Node]:
+    """Leaves r·(x - mean) out of each sum over a row, where the row shares r, as it adds up to 0.
+
+    A norm's derivative has such a term, whose r is another sum. What leads to `kept` is unchanged.
+    """
+
+    def shortened(total: Node) -> Node:
+        terms = _uncentred(total.operands, total.parameter)
+        return reduce("reduce_sum", terms, total.parameter) if terms else constant(0)
+
+    return _rewrite_sums(outputs, shortened, ancestors(kept))
+
+
+def _rewrite_sums(
+    outputs: Sequence[Node], rule: Callable[[Node], Node], kept: Sequence[Node] = ()
+) -> list[Node]:
+    new = {node: node for node in kept}
+    for node in ancestors(outputs, kept):
+        new[node] = with_operands(node, (new[each] for each in node.operands))
         if node.operation == "reduce_sum" and node.dtype == FLOAT:
-            new[node] = _sum_of_squares(rebuilt) or _factored(rebuilt) or rebuilt
+            new[node] = rule(new[node])
     return [new[output] for output in outputs]
 
 
-def _sum_of_squares(total: Node) -> Node | None:
+def _mean(total: Node) -> Node:
+    return apply("div", total, constant(sum(total.parameter)))
+
+
+def _is_mean(node: Node, terms: Terms, widths: Sequence[int]) -> bool:
+    """Whether it is the mean of these slices, taken in any order."""
+    total = node.operands[0] if node.operands else node
+    if total.operation != "reduce_sum" or node is not _mean(total):
+        return False
+    summed = zip(total.operands, total.parameter, strict=True)
+    return Counter(summed) == Counter(zip(terms, widths, strict=True))
+
+
+def _sum_of_squares(total: Node) -> Node:
     """Σ(x - m)² is the spread of x about its own mean, plus n·(mean - m)². Nothing cancels."""
-    differences = list(map(squared, total.operands))
+    differences, widths = list(map(squared, total.operands)), total.parameter
     if not all(each and each.operation == "sub" for each in differences):
-        return None
+        return total
     xs, centres = zip(*(each.operands for each in differences if each), strict=True)
     depths, centre = stage_depths(ancestors([total])), centres[0]
     if (
@@ -48,65 +78,35 @@ def _sum_of_squares(total: Node) -> Node | None:
         or centre.width != ROW
         or depths[centre] <= max(depths[x] for x in xs)
     ):
-        return None
-    count = constant(sum(total.parameter))
-    mean = apply("div", reduce("reduce_sum", xs, total.parameter), count)
-    offset = apply("mul", count, apply("square", apply("sub", mean, centre)))
-    return apply("add", reduce("reduce_spread", xs, total.parameter), offset)
+        return total
+    if _is_mean(centre, xs, widths):
+        return spread_beside(centre.operands[0])
+    plain = reduce("reduce_sum", xs, widths)
+    distance = apply("square", apply("sub", _mean(plain), centre))
+    return apply("add", spread_beside(plain), apply("mul", constant(sum(widths)), distance))
 
 
-def _factored(total: Node) -> Node | None:
-    """Σ(a + r·b) is Σa + r·Σb, where r is a late value that the whole row shares."""
-    depths = stage_depths(ancestors([total]))
-    if (last := depths[total] - 1) == 0:
-        return None
+def _uncentred(terms: Terms, widths: Sequence[int]) -> Terms | None:
+    """Terms with the same sum but no centred parts, or None if they have no others."""
+    if len({term.operation for term in terms}) > 1:
+        return terms
 
-    @functools.cache
-    def expand(node: Node) -> Expansion | None:
-        if depths[node] < last:
-            return {_ONE: node}
-        if node.width == ROW:
-            return {node: _ONE}
-        if node.operation not in ("add", "add_any", "sub", "neg", "mul", "div"):
+    def applied(*operands: Terms) -> Terms:
+        return tuple(apply(terms[0].operation, *each) for each in zip(*operands, strict=True))
+
+    def is_shared(operand: Terms) -> bool:
+        return len(set(operand)) == 1 and operand[0].width == ROW
+
+    match terms[0].operation, list(zip(*(term.operands for term in terms), strict=False)):
+        case "sub", [xs, centres] if is_shared(centres) and _is_mean(centres[0], xs, widths):
             return None
-        parts = [expand(operand) for operand in node.operands]
-        return _combine(node.operation, [each for each in parts if each]) if all(parts) else None
-
-    sums: dict[Node, list[tuple[Node, int]]] = {}
-    for term, width in zip(total.operands, total.parameter, strict=True):
-        if (expansion := expand(term)) is None:
-            return None
-        for factor, scaled in expansion.items():
-            sums.setdefault(factor, []).append((scaled, width))
-    if len(sums) > _MOST_SUMS:
-        return None
-    terms = [_times(key, reduce("reduce_sum", *zip(*sums[key], strict=True))) for key in sums]
-    return functools.reduce(functools.partial(apply, "add"), terms)
-
-
-def _combine(operation: str, parts: list[Expansion]) -> Expansion | None:
-    first, last = parts[0], parts[-1]
-    if operation in ("neg", "sub"):
-        last = {factor: apply("neg", scaled) for factor, scaled in last.items()}
-    if operation == "neg":
-        return last
-    if operation in ("add", "add_any", "sub"):
-        return (
-            first
-            | last
-            | {key: apply("add", first[key], last[key]) for key in first if key in last}
-        )
-    if operation == "mul" and len(last) > 1:
-        first, last = last, first
-    if len(last) > 1:
-        return None
-    [(factor, scaled)], join = last.items(), _times if operation == "mul" else _over
-    return {join(key, factor): join(value, scaled) for key, value in first.items()}
-
-
-def _times(a: Node, b: Node) -> Node:
-    return b if a is _ONE else a if b is _ONE else apply("mul", a, b)
-
-
-def _over(a: Node, b: Node) -> Node:
-    return a if b is _ONE else apply("div", a, b)
+        case "add" | "add_any", [first, second]:
+            parts = _uncentred(first, widths), _uncentred(second, widths)
+            return applied(parts[0], parts[1]) if parts[0] and parts[1] else parts[0] or parts[1]
+        case "neg", [negated]:
+            return (rest := _uncentred(negated, widths)) and applied(rest)
+        case "mul", [factors, scaled] if is_shared(factors):
+            return (rest := _uncentred(scaled, widths)) and applied(factors, rest)
+        case "mul" | "div", [scaled, factors] if is_shared(factors):
+            return (rest := _uncentred(scaled, widths)) and applied(rest, factors)
+    return terms

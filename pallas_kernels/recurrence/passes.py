@@ -26,7 +26,7 @@ from pallas_kernels.recurrence.expression import (
     substitute,
     where,
 )
-from pallas_kernels.recurrence.merging import merge_reductions
+from pallas_kernels.recurrence.merging import drop_centred_terms, merge_variances
 from pallas_kernels.recurrence.program import Port, Program, nodes_of
 from pallas_kernels.recurrence.residuals import choose_residuals
 from pallas_kernels.recurrence.tracing.entries import Hoisted, Matmul
@@ -344,5 +344,5 @@ def _in_order_of(sources: Sequence[Node], sums: Sequence[Node]) -> tuple[Node, .
 def _rewritten(groups: Sequence[Sequence[Port]], given: dict[Node, Node]) -> list[list[Port]]:
     """The ports, with some of the nodes that they need replaced, and with reductions merged."""
     nodes = nodes_of(port for group in groups for port in group)
-    new = iter(merge_reductions(substitute(nodes, given)))
+    new = iter(merge_variances(substitute(drop_centred_terms(nodes, kept=given), given)))
     return [[port.with_nodes(next(new) for _ in port.nodes) for port in group] for group in groups]

@@ -14,8 +14,8 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def reduction_words(node: Node) -> int:
-    """What a tile's part in a reduction takes. A spread needs a count and a mean beside it."""
-    return 3 if node.operation == "reduce_spread" else 1
+    """What a tile's part in a reduction takes. A spread needs a mean beside it."""
+    return 2 if node.operation == "reduce_spread" else 1
 
 
 class StageShape(NamedTuple):
@@ -59,7 +59,7 @@ class Problem:
         stages = [
             StageShape(
                 tuple(node.parameter for node in stage.products),
-                sum(map(reduction_words, stage.reductions)),
+                sum(map(reduction_words, stage.sent_reductions)),
             )
             for stage in program.stages
         ]

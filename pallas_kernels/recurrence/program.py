@@ -18,6 +18,7 @@ from pallas_kernels.recurrence.expression import (
     ancestors,
     dependents,
     frontier,
+    spread_beside,
 )
 
 _ALIGN_FROM = 128
@@ -87,6 +88,16 @@ class Stage(NamedTuple):
     @property
     def operands(self) -> list[Node]:
         return [each for node in self.products + self.reductions for each in node.operands]
+
+    @property
+    def implied_sums(self) -> dict[Node, Node]:
+        """For some spreads, the sum of the same units, which comes with it at no cost."""
+        sums = [node for node in self.reductions if node.operation == "reduce_sum"]
+        return {spread_beside(n): n for n in sums if spread_beside(n) in self.reductions}
+
+    @property
+    def sent_reductions(self) -> list[Node]:
+        return [node for node in self.reductions if node not in self.implied_sums.values()]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -175,6 +186,8 @@ class Program:
         levels: dict[Node, int] = {}
         for node in self.nodes:
             earliest = max((levels[operand] for operand in node.operands), default=0)
+            if node.operation == "reduce_sum":  # it can travel with a spread
+                latest[node] = min(latest[node], latest.get(spread_beside(node), depth))
             levels[node] = latest[node] if node.mixes_units else earliest
         return levels
 

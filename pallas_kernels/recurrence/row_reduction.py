@@ -18,8 +18,9 @@ from pallas_kernels.recurrence.expression import FLOAT, Node
 from pallas_kernels.recurrence.matmul import Region
 from pallas_kernels.recurrence.matmul_tiling import PAIRS, TILE
 from pallas_kernels.recurrence.problem import reduction_words
+from pallas_kernels.recurrence.program import Stage
 from pallas_kernels.recurrence.thread_tile import ThreadTile
-from pallas_kernels.simt import Machine, Shared, Value
+from pallas_kernels.simt import Machine, Shared, Value, split_index
 
 Combine = Callable[[Value, Value], Value]
 
@@ -37,17 +38,16 @@ def combiner(gpu: Machine, node: Node) -> tuple[Combine, Value]:
 class RowReductions:
     """The inbox holds `[row, tile of any block, word]`."""
 
-    def __init__(
-        self, gpu: Machine, tiling: StageTiling, nodes: Sequence[Node], region: Region
-    ) -> None:
-        self.gpu, self.config, self.nodes, self.region = gpu, tiling.config, nodes, region
+    def __init__(self, gpu: Machine, tiling: StageTiling, stage: Stage, region: Region) -> None:
+        self.gpu, self.config, self.region = gpu, tiling.config, region
+        self.nodes, self.implied_sums = stage.sent_reductions, stage.implied_sums
         self.words, self.tiles = tiling.reduction_words, self.config.blocks * self.config.unit_tiles
 
     def send(self, step: Value, tile: ThreadTile, values: Mapping[Node, Share]) -> None:
-        parts = [x for node in self.nodes for x in self._of_tile(node, tile, values)]
+        own = tile.position.rank * self.config.unit_tiles + tile.unit_tile
+        parts = [x for node in self.nodes for x in self._of_tile(node, tile, own, values)]
         words = [lax.bitcast_convert_type(x, jnp.int32) for x in parts]
         words += [jnp.int32(0)] * (self.words - len(words))
-        own = tile.position.rank * self.config.unit_tiles + tile.unit_tile
         place = Shared((tile.row * self.tiles + own) * self.words, self.region.start)
 
         def post() -> None:
@@ -73,8 +73,11 @@ class RowReductions:
                 for line in lines
             ]
             if node.operation == "reduce_spread":
-                [pivot] = self.gpu.unpack(self.gpu.load(first + (index + 1)))
-                results[node] = [self._spread_of_row(parts, pivot, sum(node.parameter))]
+                [pivot] = self.gpu.unpack(self.gpu.load(first + index))
+                counts = [self._count(node, start + tile.pair, start + PAIRS) for start in starts]
+                whole, results[node] = self._sum_and_spread(node, counts, parts, pivot)
+                if node in self.implied_sums:
+                    results[self.implied_sums[node]] = whole
             else:
                 combine, identity = combiner(self.gpu, node)
                 terms = [_where(w, x, identity) for w, [x] in zip(inside, parts, strict=True)]
@@ -83,9 +86,13 @@ class RowReductions:
         return results
 
     def _load(self, source: Shared, where: Value | bool) -> list[Value]:
-        return [x for i in range(0, self.words, 4) for x in self.gpu.load(source + i, 4, where)]
+        size = min(self.words, 4)
+        starts = range(0, self.words, size)
+        return [x for start in starts for x in self.gpu.load(source + start, size, where)]
 
-    def _of_tile(self, node: Node, tile: ThreadTile, values: Mapping[Node, Share]) -> list[Value]:
+    def _of_tile(
+        self, node: Node, tile: ThreadTile, number: Value, values: Mapping[Node, Share]
+    ) -> list[Value]:
         shares = [values[operand] for operand in node.operands]
         combine, identity = combiner(self.gpu, node)
         terms = self._real_units(node, tile, shares, identity)
@@ -97,21 +104,24 @@ class RowReductions:
         shifted = self._real_units(node, tile, [[x - pivot for x in s] for s in shares], identity)
         first = self._across_lanes(shifted)
         second = self._across_lanes([self._times(x, x) for x in shifted])
-        count = total([self._count(tile, width) for width in node.parameter]).astype(FLOAT)
-        inverse = self.gpu.approximate("reciprocal", self.gpu.maximum(count, jnp.float32(1)))
-        offset = self._times(first, inverse)
-        return [count, pivot + offset, self.gpu.multiply_add(first, -offset, second)]
+        count = self.gpu.maximum(self._count(node, number, self.tiles), jnp.float32(1))
+        offset = self._times(first, self.gpu.approximate("reciprocal", count))
+        return [pivot + offset, self.gpu.multiply_add(first, -offset, second)]
 
-    def _spread_of_row(self, tiles: list[list[Value]], pivot: Value, count: int) -> Value:
-        """From each tile's count, mean and spread (Chan, Golub and LeVeque, 1979)."""
-        firsts = [self._times(n, mean - pivot) for n, mean, _ in tiles]
+    def _sum_and_spread(
+        self, node: Node, counts: list[Value], tiles: list[list[Value]], pivot: Value
+    ) -> tuple[Share, Share]:
+        """A row's, from each tile's count, mean and spread (Chan, Golub and LeVeque, 1979)."""
+        firsts = [self._times(n, mean - pivot) for n, (mean, _) in zip(counts, tiles, strict=True)]
         seconds = [
             self.gpu.multiply_add(first, mean - pivot, spread)
-            for first, (_, mean, spread) in zip(firsts, tiles, strict=True)
+            for first, (mean, spread) in zip(firsts, tiles, strict=True)
         ]
         first, second = self._across_lanes(firsts), self._across_lanes(seconds)
+        count = float(sum(node.parameter))
         spread = self.gpu.multiply_add(first, self._times(first, -1 / count), second)
-        return self.gpu.maximum(spread, jnp.float32(0))
+        whole = self.gpu.multiply_add(pivot, count, first)
+        return [whole], [self.gpu.maximum(spread, jnp.float32(0))]
 
     def _real_units(
         self, node: Node, tile: ThreadTile, shares: Sequence[Share], fill: Value
@@ -125,10 +135,17 @@ class RowReductions:
             terms += [_where(owned, x, fill) for x in pair]
         return terms
 
-    def _count(self, tile: ThreadTile, width: int) -> Value:
-        """How many units of a slice a tile has."""
-        count = jnp.clip(width - (tile.units[width].first - 2 * tile.pair), 0, TILE)
-        return jnp.where(tile.unit_tile < self.config.tiles(width), count, 0)
+    def _count(self, node: Node, number: Value, limit: int) -> Value:
+        """How many of a reduction's units a row's `number`-th tile has. That is below `limit`."""
+
+        def of_slice(width: int) -> Value | int:
+            tiles = self.config.tiles(width)
+            if tiles == self.config.unit_tiles and limit * TILE <= width:
+                return TILE
+            rank, own = split_index(number, self.config.unit_tiles)
+            return jnp.where(own < tiles, jnp.clip(width - (rank * tiles + own) * TILE, 0, TILE), 0)
+
+        return jnp.asarray(sum(map(of_slice, node.parameter)), FLOAT)
 
     def _across_lanes(self, terms: Sequence[Value], combine: Combine = jnp.add) -> Value:
         def with_partner(value: Value, bit: int) -> Value:

@@ -53,7 +53,7 @@ class SharedStage:
             regions = take(operands, each.operand_words), take(partials, each.partial_words)
             self.matmuls[nodes[each.product]] = open_matmul(each, *regions)
         region = Region(exchanges.gathered, filled[exchanges.gathered])
-        self.reductions = stage.reductions and RowReductions(gpu, tiling, stage.reductions, region)
+        self.reductions = stage.reductions and RowReductions(gpu, tiling, stage, region)
 
     def send(self, step: Value, tile: ThreadTile, values: Mapping[Node, Share]) -> None:
         for node, matmul in self.matmuls.items():

@@ -36,7 +36,7 @@ class Schedule(abc.ABC):
     """A way to take a problem through time, with one tiling."""
 
     name: ClassVar[str]
-    has_teams: ClassVar[bool] = False  # whether `team`, `turns` and `by_warpgroups` may be set
+    has_teams: ClassVar[bool] = False
 
     config: Config
 
@@ -60,13 +60,8 @@ class Schedule(abc.ABC):
 
     def fits(self) -> bool:
         """Whether the target can launch it, and keep all blocks that wait for others resident."""
-        config = self.config
-        allowed = self.has_teams or (config.team, config.turns, config.by_warpgroups) == (
-            0,
-            1,
-            False,
-        )
-        return allowed and self.grid.fits(config.problem.target)
+        allowed = self.has_teams or not self.config.needs_teams
+        return allowed and self.grid.fits(self.config.problem.target)
 
     def _grid(self, shared_words: int, cluster: int = 1) -> Grid:
         config = self.config

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from pallas_kernels.recurrence.config import Channel, Config, StageTiling
-from pallas_kernels.recurrence.exchange import Exchange
+from pallas_kernels.recurrence.exchange import Exchange, InboxBarriers
 from pallas_kernels.recurrence.schedules import costs
 from pallas_kernels.recurrence.schedules.block_group import BlockGroupSchedule
 from pallas_kernels.recurrence.schedules.persistent import Workspace
@@ -82,15 +82,12 @@ class ClusterExchange(Exchange):
         self, gpu: Machine, config: Config, channel: Channel, inboxes: Shared, barriers: Shared
     ) -> None:
         super().__init__(gpu, inboxes, channel.words, buffers=2)
-        self.blocks, self.barriers = config.blocks, barriers
+        self.blocks, self.barriers = config.blocks, InboxBarriers(gpu, barriers)
         # It must be a thread that can't run ahead: one that multiplies, or else one that reduces.
         self.elected = gpu.thread == (config.threads - 1 if channel.has_products else 0)
 
-    def _barrier(self, step: Value) -> Shared:
-        return self.barriers + (step & 1) * 2
-
     def post(self, step: Value, to: Value | None, place: Shared, words: Sequence[Value]) -> None:
-        target, barrier = self._buffer(step) + place, self._barrier(step)
+        target, barrier = self._buffer(step) + place, self.barriers.of(step)
         for peer in range(self.blocks) if to is None else [to]:
             self.gpu.st_async(peer, target, words, barrier)
 
@@ -102,10 +99,10 @@ class ClusterExchange(Exchange):
             self.gpu.when(first + 8 <= self.blocks or lane < self.blocks - first, post)
 
     def send(self, step: Value) -> None:
-        self.gpu.expect_tx(self._barrier(step), self.words, self.elected)
+        self.gpu.expect_tx(self.barriers.of(step), self.words, self.elected)
 
     def inbox(self, step: Value) -> Shared:
-        self.gpu.wait(self._barrier(step), step >> 1)
+        self.barriers.wait(step)
         return self._buffer(step)
 
     def drain(self, step: Value) -> None:

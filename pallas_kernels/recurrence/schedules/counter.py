@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.recurrence.config import Channel
-from pallas_kernels.recurrence.exchange import Exchange
+from pallas_kernels.recurrence.exchange import Exchange, InboxBarriers
 from pallas_kernels.recurrence.schedules.persistent import Workspace
 from pallas_kernels.recurrence.schedules.through_l2 import L2Exchange, L2Schedule, earlier
 from pallas_kernels.recurrence.thread_tile import Position
@@ -107,16 +107,12 @@ class BulkCounterExchange(CounterExchange):
 
     def __init__(self, *arguments: Any, counters: tuple[Buffer, int], barriers: Shared) -> None:
         super().__init__(*arguments, counters=counters)
-        self.barriers = barriers
+        self.barriers = InboxBarriers(self.gpu, barriers)
         for step in (0, 1):
             self.gpu.init_barrier(barriers + 2 * step, self.elected)
 
-    def _barrier(self, step: Value) -> Shared:
-        """Two alternate, as one step's copy may start before all have waited for the last."""
-        return self.barriers + (step & 1) * 2
-
     def fetch(self, step: Value) -> None:
-        source, barrier = self._incoming(step), self._barrier(step)
+        source, barrier = self._incoming(step), self.barriers.of(step)
         self.gpu.expect_tx(barrier, self.words, self.elected)
         self.gpu.bulk_copy(self._buffer(step), source, self.words, barrier, self.elected)
 
@@ -124,5 +120,5 @@ class BulkCounterExchange(CounterExchange):
         """The copy is under way."""
 
     def inbox(self, step: Value) -> Shared:
-        self.gpu.wait(self._barrier(step), step >> 1)
+        self.barriers.wait(step)
         return self._buffer(step)

@@ -3,9 +3,8 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +15,7 @@ from pallas_kernels.recurrence.prefetch import ring_words
 from pallas_kernels.recurrence.problem import ceil_div
 from pallas_kernels.recurrence.program import Program
 from pallas_kernels.recurrence.schedules.base import Arrays, Call, Schedule
+from pallas_kernels.recurrence.stage import SharedStage
 from pallas_kernels.recurrence.thread_tile import (
     Buffers,
     Position,
@@ -24,6 +24,7 @@ from pallas_kernels.recurrence.thread_tile import (
 )
 from pallas_kernels.recurrence.time_loop import StageRunner, TimeLoop, take_steps
 from pallas_kernels.recurrence.timetable import Timetable
+from pallas_kernels.recurrence.turns import in_turns
 from pallas_kernels.recurrence.values import Memory
 from pallas_kernels.simt import (
     WARP,
@@ -112,7 +113,8 @@ class PersistentSchedule(Schedule):
             for turn, own in enumerate(tiles)
         ]
         stages = self._open_stages(gpu, call.program, position, weights, workspace)
-        gpu.specialized(active, functools.partial(take_steps, loops, self._in_turns(gpu, stages)))
+        by_turn = [stages] if config.turns == 1 else in_turns(gpu, cast(list[SharedStage], stages))
+        gpu.specialized(active, functools.partial(take_steps, loops, by_turn))
         self._close(gpu)
 
     def _regions(self) -> dict[str, int]:
@@ -142,10 +144,6 @@ class PersistentSchedule(Schedule):
         workspace: Workspace,
     ) -> list[StageRunner]:
         """Loads this thread's weights."""
-
-    def _in_turns(self, gpu: Machine, stages: list[Any]) -> Sequence[Sequence[StageRunner]]:
-        """The stages as each of the config's turns runs them."""
-        return [stages]
 
     def _close(self, gpu: Machine) -> None:
         """Waits until the block is free to exit."""

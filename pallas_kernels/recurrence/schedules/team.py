@@ -27,8 +27,6 @@ from pallas_kernels.recurrence.schedules.packet import PacketExchange, packet_wo
 from pallas_kernels.recurrence.schedules.persistent import Workspace
 from pallas_kernels.recurrence.schedules.through_l2 import earlier
 from pallas_kernels.recurrence.thread_tile import Position
-from pallas_kernels.recurrence.time_loop import StageRunner
-from pallas_kernels.recurrence.turns import in_turns
 from pallas_kernels.simt import WARP, Machine, Shared
 from pallas_kernels.target import THREAD_REGISTERS, Feature
 
@@ -117,9 +115,6 @@ class TeamSchedule(CounterSchedule):
         first = 1 + self._counters(self._counted) + self._messages(earlier(channel, self._packed))
         arguments = gpu, self.config, channel, inboxes, buffers, position
         return PacketExchange(*arguments, workspace.zeroed, first)
-
-    def _in_turns(self, gpu: Machine, stages: list[Any]) -> Sequence[Sequence[StageRunner]]:
-        return [stages] if self.config.turns == 1 else in_turns(gpu, stages)
 
 
 def _warpgroups_serve(problem: Problem) -> bool:
