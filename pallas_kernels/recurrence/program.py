@@ -177,18 +177,23 @@ class Program:
 
     @cached_property
     def levels(self) -> Mapping[Node, int]:
-        """For each node, how many stages come before it. A stage is as late as it can be."""
-        depth = max(stage_depths(self.nodes).values())
-        latest = dict.fromkeys(self.nodes, depth)
+        """For each node, how many stages come before it.
+
+        A stage is as late as it can be. But a reduction that could wait joins the first that can't,
+        as reductions cost little more together than alone.
+        """
+        depths = stage_depths(self.nodes)
+        latest = dict.fromkeys(self.nodes, max(depths.values()))
         for node in reversed(self.nodes):
             for operand in node.operands:
                 latest[operand] = min(latest[operand], latest[node] - node.mixes_units)
+        reductions = {node for node in self.nodes if node.operation in REDUCTIONS}
+        urgent = {latest[node] for node in reductions if latest[node] == depths[node]}
         levels: dict[Node, int] = {}
         for node in self.nodes:
-            earliest = max((levels[operand] for operand in node.operands), default=0)
-            if node.operation == "reduce_sum":  # it can travel with a spread
-                latest[node] = min(latest[node], latest.get(spread_beside(node), depth))
-            levels[node] = latest[node] if node.mixes_units else earliest
+            ready = max((levels[operand] for operand in node.operands), default=0)
+            joined = [level for level in urgent if level > ready and node in reductions]
+            levels[node] = min([latest[node], *joined]) if node.mixes_units else ready
         return levels
 
     @cached_property

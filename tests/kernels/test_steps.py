@@ -206,12 +206,28 @@ def test_oddities(kernels, schedule):
         check(cell, arguments)
 
 
+def mean(x):
+    return x.mean(-1, keepdims=True)
+
+
 # What a step may do with its parameters p, a state (a, b), and `x · W`.
 CORNERS = {
     "tied weights": lambda p, a, b, x: ((jnp.tanh(jnp.tanh(a @ p + x) @ p.T), b), a),
     "a swap, and no output": lambda p, a, b, x: ((b, a + x), ()),
     "a constant state": lambda p, a, b, x: ((jnp.ones_like(a), b), (x, a * x)),
     "stopped gradients": lambda p, a, b, x: ((stop(a) @ p + b @ stop(p), stop(x)), a),
+    "a scaled distance from another's mean": lambda p, a, b, x: (
+        (jnp.tanh(x + mean(a + mean(x) * (a - mean(b)))), jnp.tanh(a @ p)),
+        mean(b * (a - mean(a))) * a,
+    ),
+    "a sum of nothing but centred terms": lambda p, a, b, x: (
+        (jnp.tanh(x + a @ p + mean(mean(b) * (a - mean(a)))), a),
+        a * b,
+    ),
+    "a variance about another's mean": lambda p, a, b, x: (
+        (jnp.tanh(x + a @ p) * mean((a - mean(b)) ** 2), a),
+        a,
+    ),
     "integers": lambda p, a, b, x: ((a + 1, b), a.astype(x.dtype)),
 }
 

@@ -232,6 +232,21 @@ def test_a_norm_is_one_stage_each_way(normalize):
     assert len(traced.forward.stages) == len(traced.backward.stages) == 1
 
 
+def test_two_norms_share_a_stage_and_leave_the_product_its_own():
+    def normalize(x):
+        return (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)
+
+    def step(h, x, w, r):
+        return jnp.tanh(normalize(x @ w) + normalize(h @ r))
+
+    def outline(program):
+        return [(len(stage.products), len(stage.sent_reductions)) for stage in program.stages]
+
+    traced = passes(step, (32, 32), (32, 32), hidden=32)
+    assert outline(traced.forward) == [(1, 0), (0, 2)]  # a spread each
+    assert outline(traced.backward) == [(0, 4), (1, 0)]  # two sums each
+
+
 @pytest.mark.parametrize(("recurrent", "norms"), [(nn.standardize, 2), (jnp.sin, 0)])
 def test_a_projection_s_norm_is_hoisted_unless_the_step_reduces_anyway(recurrent, norms):
     def step(h, x, w):
