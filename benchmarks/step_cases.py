@@ -68,6 +68,7 @@ OTHER_VARIANTS = [
         [Shape(8, 300, 80, 128), Shape(128, 100, 768, 768)], _VARIANTS, DTYPES
     )
 ]
+VARIANTS_BY_SUITE = {"variant": VARIANTS, "variant-other": OTHER_VARIANTS}
 EXACT = Training(SHAPES["h256"], "LSTM", "float32", precision="highest")
 
 SEEDS = [

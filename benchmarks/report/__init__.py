@@ -31,6 +31,7 @@ TABLES = [
     lattices.ctc,
     lattices.alignment,
     lattices.transducer,
+    lattices.transducer_joint,
     lattices.decoders,
     lattices.speech,
 ]

@@ -44,21 +44,41 @@ def alignment(results):
     return table(head, [row(*each) for each in alignment_jobs.SHAPES.items()])
 
 
+def transducer_ms(results, who, shape):
+    return results[f"transducer {who} {cases.by(shape)}"][CALL_TIME]
+
+
+def transducer_speedup(results, shape):
+    return transducer_ms(results, "torchaudio", shape) / transducer_ms(results, "jrnn", shape)
+
+
 def transducer(results):
     def row(shape):
         facts = results[f"transducer jrnn {cases.by(shape)}"]
-        ms = facts[CALL_TIME]
-        theirs = results[f"transducer torchaudio {cases.by(shape)}"][CALL_TIME]
-        figures = f"{ms:.2f}", f"{theirs:.2f}", times(theirs / ms), f"{facts['share_of_limit']:.0%}"
-        return [sizes(shape), *figures, f"{facts['error']:.0e}"]
+        figures = [f"{transducer_ms(results, who, shape):.2f}" for who in ("jrnn", "torchaudio")]
+        ratios = times(transducer_speedup(results, shape)), f"{facts['share_of_limit']:.0%}"
+        return [sizes(shape), *figures, *ratios, f"{facts['error']:.0e}"]
 
     head = ["B, T, N, V", "jrnn, ms", "torchaudio, ms", "speed", "of memory's limit", "error"]
     return table(head, map(row, transducer_jobs.SHAPES))
 
 
+def transducer_joint(results):
+    facts = results["transducer joint float32"]
+    ways = {
+        "`rnnt_joint_loss`": (facts["train_ms"], facts["temporary_bytes"]),
+        "joining whole, and `rnnt_loss`": (facts["whole_ms"], facts["whole_bytes"]),
+    }
+    rows = [[name, f"{ms:.0f}", f"{size / 1e9:.2f}"] for name, (ms, size) in ways.items()]
+    return table(["loss and gradients", "ms", "temporary memory, GB"], rows)
+
+
 def decoders(results):
+    def label(name):
+        return f"`{name}` on scan" if name == "ctc_align" else f"`{name}`"
+
     rows = [
-        [f"`{name}`", *(f"{results[f'decoding {name} {n}']['ms']:.2f}" for n in decoding.STRETCHES)]
+        [label(name), *(f"{results[f'decoding {name} {n}']['ms']:.2f}" for n in decoding.STRETCHES)]
         for name in decoding.FUNCTIONS
     ]
     models = [

@@ -5,11 +5,14 @@ from statistics import geometric_mean
 import cases
 import ctc_problems
 import matplotlib.pyplot as plt
+import step_cases
+import transducer_jobs
 from matplotlib import ticker
 
-from report.lattices import ctc_speedup
+from report.lattices import ctc_speedup, transducer_speedup
 from report.markdown import table, times
 from report.recurrence import CALL_TIME, GPU_TIME, SHAPE_NAMES, flax_speedup, speedup
+from report.steps import nearest_speedup
 
 
 def summary(results):
@@ -30,10 +33,18 @@ def summary(results):
         "Training at other sizes, against cuDNN": against_cudnn(cases.BETWEEN),
         "Training at large sizes, against cuDNN": against_cudnn(cases.LARGE),
         "Training whole models, against cuDNN": against_cudnn(cases.MODELS),
+        "Training other cells, against cuDNN's nearest": [
+            nearest_speedup(results, suite, case)
+            for suite, variants in step_cases.VARIANTS_BY_SUITE.items()
+            for case in variants
+        ],
         "Training an LSTM, against Flax": [flax_speedup(results, shape) for shape in SHAPE_NAMES],
         "CTC, against PyTorch": ctc_against("torch"),
         **{f"CTC, within an {gpu}'s limits": ctc_against("torch", gpu) for gpu in cases.OTHER_GPUS},
         "CTC, against optax": ctc_against("optax"),
+        "Transducer loss, against torchaudio": [
+            transducer_speedup(results, shape) for shape in transducer_jobs.SHAPES
+        ],
     }
     rows = [
         [

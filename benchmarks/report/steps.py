@@ -18,19 +18,23 @@ def step_ms(*which):
 
 
 def other_steps(results):
-    return against_nearest(results, "variant", step_cases.VARIANTS)
+    return against_nearest(results, "variant")
 
 
 def other_steps_at_other_sizes(results):
-    return against_nearest(results, "variant-other", step_cases.OTHER_VARIANTS)
+    return against_nearest(results, "variant-other")
 
 
-def against_nearest(results, suite, variants):
+def nearest_speedup(results, suite, case):
+    return cudnn(results, step_cases.nearest_in_cudnn(case)) / step_ms(results, suite, case)
+
+
+def against_nearest(results, suite):
     rows, ratios = [], []
-    for case in variants:
+    for case in step_cases.VARIANTS_BY_SUITE[suite]:
         facts, plain = step_result(results, suite, case), step_cases.without_norm(case)
         taken, theirs = facts["gpu_ms"], cudnn(results, step_cases.nearest_in_cudnn(case))
-        ratios.append(theirs / taken)
+        ratios.append(nearest_speedup(results, suite, case))
         cost = f"{taken / step_ms(results, suite, plain):.2f}" if plain else ""
         figures = f"{taken:.2f}", f"{theirs:.2f}", times(ratios[-1]), cost, f"{facts['error']:.0e}"
         rows.append([case.cell, sizes(case.shape), case.dtype, *figures])
