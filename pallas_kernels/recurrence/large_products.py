@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.recurrence.program import padded_width
 from pallas_kernels.recurrence.sets import over_sets
 from pallas_kernels.recurrence.tracing.entries import Matmul
-from pallas_kernels.target import current_target
+from pallas_kernels.target import Feature, current_target
 
 
 def project(matmul: Matmul, operand: jax.Array, weights: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -46,12 +46,31 @@ def _outer_sums(matmul: Matmul, sides: int, left: jax.Array, right: jax.Array) -
     pieces = _pieces(batch * steps, inner, sets * inner * right.shape[-1])
     rows: tuple[int, ...]
     if sides == 1:
-        subscripts, rows = "psa,psb->pab", (sets * pieces, -1)
+        axes, rows = "ps", (sets * pieces, -1)
     else:  # the pieces take turns, to form one axis with the sides, or XLA would transpose both
-        subscripts, rows = "nspa,nspb->npab", (sets, -1, pieces * sides)
-    operands = (array.reshape(*rows, array.shape[-1] // sides) for array in (left, right))
-    sums = _einsum(matmul, subscripts, *operands, dtype=jnp.float32)
+        axes, rows = "nsp", (sets, -1, pieces * sides)
+    left, right = (array.reshape(*rows, array.shape[-1] // sides) for array in (left, right))
+    left_axes, kept = axes + "a", axes.replace("s", "")  # s is summed over
+    if _repays_transposing(matmul, batch * steps, inner, right.shape[-1]):
+        left, left_axes = _stored(jnp.moveaxis(left, 1, -1)), kept + "as"
+    sums = _einsum(matmul, f"{left_axes},{axes}b->{kept}ab", left, right, dtype=jnp.float32)
     return sums.reshape(sets, pieces, sides, *sums.shape[-2:]).sum(axis=1)
+
+
+def _repays_transposing(matmul: Matmul, terms: int, inner: int, outer: int) -> bool:
+    """Whether a weight gradient is faster from a transposed copy of its operand.
+
+    `wgmma` takes TF32 only with the summed axis last. If neither factor lies that way, cuBLAS
+    takes 1.7 times as long. A small or narrow product doesn't make up for the copy.
+    """
+    is_tf32 = matmul.dtype == jnp.float32 and not matmul.exact
+    is_large = terms >= 2048 and inner >= 512 and outer >= 1024
+    return is_tf32 and is_large and current_target().has(Feature.WARPGROUP_MMA)
+
+
+def _stored(array: jax.Array) -> jax.Array:
+    """The array in row-major order. Only while it is flat can XLA not choose another."""
+    return jax.lax.optimization_barrier(array.ravel()).reshape(array.shape)
 
 
 def _pieces(terms: int, inner: int, weights: int) -> int:
