@@ -29,7 +29,12 @@ def operand_gradient(
 
 
 def projection_gradient(matmul: Matmul, operand: jax.Array, cotangent: jax.Array) -> jax.Array:
-    """That of the weights of `project`."""
+    """That of the weights of `project`.
+
+    The barrier keeps XLA from merging this product with the recurrent weights', if they share
+    their cotangent. That would copy both operands, which costs memory and saves no time.
+    """
+    cotangent = jax.lax.optimization_barrier(cotangent)
     [gradient] = weight_gradient(matmul, _aligned(matmul, operand, 2), cotangent, sides=1)
     return gradient[: operand.shape[-1]]
 
