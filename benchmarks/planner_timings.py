@@ -32,18 +32,28 @@ from pallas_kernels.target import TARGETS, pin_target
 
 TIMINGS = Path(__file__).with_suffix(".csv")
 STEPS, INPUTS = 192, 16
+_HOPPER_SIZES = [
+    *[(12928, 32), (64, 40), (32, 64), (1, 96), (7, 96), (64, 96), (500, 96)],
+    *[(32, 128), (100, 128), (4096, 128), (1, 200), (7, 200), (64, 200), (500, 200)],
+    *[(32, 256), (256, 256), (1, 320), (7, 320), (64, 320), (500, 320)],
+    *[(32, 512), (128, 512), (512, 512), (64, 650), (500, 650)],
+    *[(1, 768), (64, 768), (128, 768), (500, 768), (16, 800), (32, 1024), (256, 1024)],
+    *[(80, 1150), (64, 1536), (32, 2048)],
+]
+_AMPERE_SIZES = [
+    *[(32, 64), (32, 128), (100, 128), (32, 256), (256, 256)],
+    *[(32, 512), (64, 650), (32, 1024)],
+]
 # B and H, for each GPU whose instructions and limits are assumed, and each cell.
 SIZES = {
-    ("H100", "LSTM"): [
-        *[(32, 64), (32, 128), (100, 128), (4096, 128), (32, 256), (256, 256), (500, 320)],
-        *[(32, 512), (512, 512), (64, 650), (1, 768), (128, 768), (500, 768), (16, 800)],
-        *[(32, 1024), (256, 1024)],
-        *[(80, 1150), (64, 1536), (32, 2048)],
-    ],
-    ("H100", "LSTM with layer norm"): [(32, 256), (128, 768)],
-    ("H100", "projected LSTM"): [(128, 768)],
-    ("H100", "GRU, reset before"): [(128, 768)],
-    ("A100", "LSTM"): [(32, 128), (32, 256), (256, 256), (32, 512), (64, 650), (32, 1024)],
+    ("H100", "LSTM"): _HOPPER_SIZES,
+    ("H100", "GRU"): _HOPPER_SIZES,
+    ("H100", "LSTM with layer norm"): [(8, 128), (32, 256), (128, 768)],
+    ("H100", "projected LSTM"): [(8, 128), (128, 768), (32, 1024)],
+    ("H100", "GRU, reset before"): [(8, 128), (32, 256), (128, 768)],
+    ("H100", "LMU"): [(8, 128), (100, 212), (128, 768)],
+    ("A100", "LSTM"): _AMPERE_SIZES,
+    ("A100", "GRU"): _AMPERE_SIZES,
 }
 _MOST_CONFIGS, _WORST_RATIO = 4, 1.6  # of each kind; and to the best that the model knows
 # The step schedule's time here includes a copy of its in-place array, which matters above this.
