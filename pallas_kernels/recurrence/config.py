@@ -20,6 +20,8 @@ from pallas_kernels.recurrence.matmul_tiling import (
 from pallas_kernels.recurrence.problem import Problem, StageShape, ceil_div
 from pallas_kernels.simt import WARP
 
+FRAGMENT_BYTES = 16
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -146,6 +148,11 @@ class Config:
 
     def streamed_fragments(self, tiling: MatmulTiling) -> int:
         return ceil_div(tiling.fragments * self.streamed, self.fragments)
+
+    @property
+    def streamed_megabytes(self) -> float:
+        """The weights that a block group reads from L2 at each step."""
+        return FRAGMENT_BYTES * self.streamed * self.threads * self.blocks / 1e6
 
     @cached_property
     def stages(self) -> list["StageTiling"]:

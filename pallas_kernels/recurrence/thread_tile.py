@@ -75,7 +75,9 @@ class ThreadTile:
             row += (position.weight_set * (problem.sides - 1) + position.side) * problem.batch
             column = jnp.int32(0)
         before = sum(padded_width(w, problem.alignment) for w in slot.port.widths[: slot.position])
-        return buffer.at(row, column + self.units[slot.width].first) + before
+        address = buffer.at(row, column + self.units[slot.width].first) + before
+        # It is used once, so it shouldn't push streamed weights out of L2.
+        return dataclasses.replace(address, evict_first=self.config.streamed > 0)
 
     def load(
         self, buffers: Buffers, slot: Slot, row: Value | int, where: Value | bool = True

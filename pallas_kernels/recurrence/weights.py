@@ -1,13 +1,14 @@
 """The weights' way to the tensor cores: XLA orders them, and each thread loads its own."""
 
 import collections
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.recurrence.config import Config
+from pallas_kernels.recurrence.config import FRAGMENT_BYTES, Config
 from pallas_kernels.recurrence.expression import FLOAT
 from pallas_kernels.recurrence.matmul_tiling import TILE, MatmulTiling
 from pallas_kernels.recurrence.program import padded_width
@@ -16,6 +17,9 @@ from pallas_kernels.simt import Buffer, Global, Machine, Shared, Value
 
 # Enough to cover L2's latency, at the rate at which all SMs can read it together.
 STREAMED_IN_FLIGHT = 6
+# If more weights than L2 can hold went through it in turn, each would leave before its next use.
+# So only this many try to stay.
+MEGABYTES_KEPT_IN_L2 = 26
 
 
 def arrange_weights(matrices: jax.Array, config: Config, tiling: MatmulTiling) -> jax.Array:
@@ -84,15 +88,19 @@ class ThreadWeights:
         """Loads those of the `thread`-th thread that multiplies. For the others it is negative."""
         product, index = tiling.product, jnp.maximum(thread, 0)
         matrix = position.weight_set * config.problem.sides + position.side
-        elements = 16 // product.dtype.itemsize
+        elements = FRAGMENT_BYTES // product.dtype.itemsize
         first = weights.at(matrix * config.blocks + position.rank, index * elements)
         sources = [first + n * tiling.threads * elements for n in range(tiling.fragments)]
         self.gpu, self.fragments = gpu, dict[int, list[Value] | Shared | Global]()
         self.rounds = product.dtype == FLOAT and config.problem.uses_tensor_cores(product)
 
         numbers = range(tiling.fragments)
-        for number in _evenly(numbers, config.streamed_fragments(tiling)):
-            self.fragments[number] = sources[number]
+        streamed = _evenly(numbers, config.streamed_fragments(tiling))
+        kept_share = MEGABYTES_KEPT_IN_L2 / max(MEGABYTES_KEPT_IN_L2, config.streamed_megabytes)
+        kept = _evenly(streamed, round(kept_share * len(streamed)))
+        for number in streamed:
+            evict_first = number not in kept
+            self.fragments[number] = dataclasses.replace(sources[number], evict_first=evict_first)
         on_chip = [number for number in numbers if number not in self.fragments]
         shared = _evenly(on_chip, config.shared_fragments(tiling))
         spare += 4 * index

@@ -199,7 +199,13 @@ class Hardware(Machine):
             self._uncommitted.append((target, self.load(source, words, where), where))
             return
         cache = "cg" if words == 4 else "ca"
-        text = f"$guard cp.async.{cache}.shared.global [$target], [$source], {4 * words};"
+        copy, operands = f"cp.async.{cache}.shared.global", f"[$target], [$source], {4 * words}"
+        text = f"$guard {copy} {operands};"
+        if source.evict_first:
+            text = (
+                ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; "
+                f"$guard {copy}.L2::cache_hint {operands}, policy;"
+            )
         self._access(text, where=where, target=target, source=source)
 
     def commit_copies(self) -> None:
@@ -404,4 +410,6 @@ def _round_upper_half(x: Value) -> Value:
 
 
 def _space(address: Global | Shared) -> str:
-    return "shared" if isinstance(address, Shared) else "global"
+    if isinstance(address, Shared):
+        return "shared"
+    return "global.cs" if address.evict_first else "global"

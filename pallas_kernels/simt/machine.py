@@ -52,12 +52,16 @@ class Buffer:
 
 @dataclasses.dataclass(frozen=True)
 class Global:
-    """The address of an element of a `Buffer`. Adding a Python int to it costs no instruction."""
+    """The address of an element of a `Buffer`. Adding a Python int to it costs no instruction.
+
+    With `evict_first`, what `load`, `store` or `copy_async` brings into L2 is the first to leave.
+    """
 
     buffer: Buffer
     row: Index
     column: Index
     offset: int = 0
+    evict_first: bool = False
 
     def __add__(self, elements: Index) -> "Global":
         if isinstance(elements, int):
