@@ -74,7 +74,7 @@ def describe(timings: Timings, rivals: list[list[int]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="+", help="block, cluster, packet, counter, team or step")
+    parser.add_argument("parts", nargs="+", help="such as block, streaming, cluster or step")
     parts = tuple(parser.parse_args().parts)
     names = [name for name in costs.NANOSECONDS if name.startswith(parts)]
     planned = read_timings()

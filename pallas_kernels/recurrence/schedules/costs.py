@@ -18,7 +18,7 @@ FITTED_ON = TARGETS["H100"]
 _SCHEDULERS = 4  # in an SM, each with a tensor core
 _CYCLE = 0.6
 _LSTM_OPERATIONS = 60  # at most, with a mask and resets
-_MB_KEPT_IN_L2 = 12  # of streamed weights. Beyond that, the steps' own arrays push them out.
+_MB_ALWAYS_IN_L2 = 18  # of streamed weights and messages. With more, some reads go to memory.
 EXACT_SLOWDOWN = 8  # of a float32 matmul without tensor cores
 
 # What each thing costs, in nanoseconds.
@@ -31,13 +31,10 @@ NANOSECONDS = {
     "block: input word": 3.41,
     "block: mma": 1.36,
     "block: mma of another warp": 0.903,
-    "block: warpgroup's result tile": 13.1,
-    "block: warpgroup mma": 4.08,
-    "block: warpgroup mma of eight rows": 1.38,
+    "block: warpgroup's result tile": 1.26,
+    "block: warpgroup mma": 4.97,
+    "block: warpgroup mma of eight rows": 1.23,
     "block: fragment from shared memory": 1.72,
-    "block: streamed fragment": 1.44,
-    "block: streamed fragment on all SMs": 1.96,
-    "block: streamed fragment, for each MB too many": 0.366,
     "block: operand load": 0.768,
     "block: result tile": 2.11,
     "block: no idle warps": 20.1,
@@ -45,6 +42,12 @@ NANOSECONDS = {
     "block: more than four rows": 39.4,
     "block: ragged rows": 0.388,
     "block: busy SM": 0.127,
+    "streaming: latency": 148,
+    "streaming: fragment": 0.0438,
+    "streaming: fragment in turns": 0.331,
+    "streaming: fragment on all SMs": 0.301,
+    "streaming: fragment with no other to hide behind": 3.52,
+    "streaming: warpgroup's fragment, for each MB too many": 0.19,
     "cluster: latency": 54.8,
     "cluster: block": 2.87,
     "cluster: store": 4.68,
@@ -61,8 +64,8 @@ NANOSECONDS = {
     "counter scatter: latency": 1130,
     "counter scatter: word": 0.00833,
     "counter scatter: word on all SMs": 0.0992,
-    "team: stage": 668,
-    "team: gathered word": 0.0599,
+    "team: stage": 648,
+    "team: gathered word": 0.0606,
     "step: launches in 16 bits": 4750,
     "step: launches in float32": 5730,
     "step: backward": 479,
@@ -88,27 +91,41 @@ def block_nanoseconds(config: Config) -> float:
         "reductions": turns * sum(stage.reduction_words > 0 for stage in problem.stages),
         "input word": rows * unit_warps * problem.input_words,
         "no idle warps": config.idle_warps == 0,
-        "idle warps on all SMs": (config.idle_warps > 0) * busy_sms(config) / problem.target.sms,
+        "idle warps on all SMs": (config.idle_warps > 0) * busy_share(config),
         "more than four rows": config.rows > 4,
         "ragged rows": config.rows > 4 and config.rows % 8 > 0,
         "busy SM": busy_sms(config),
     }
-    return price("block", counts) + sum(
-        _matmul_nanoseconds(config, m) for m in config.matmuls.values()
+    matmuls = sum(_matmul_nanoseconds(config, each) for each in config.matmuls.values())
+    return price("block", counts) + matmuls + _streaming_nanoseconds(config)
+
+
+def _streaming_nanoseconds(config: Config) -> float:
+    if not config.streamed:
+        return 0
+    fragments = sum(
+        m.threads // WARP * config.streamed_fragments(m) for m in config.matmuls.values()
     )
+    scattered = sum(channel.words for channel in config.channels if channel.scatters)
+    messages = 2 * 4 * scattered * config.turns * busy_sms(config) / 1e6  # two buffers of words
+    # A second turn finds in L2 what the first one read.
+    excess = max(0, config.streamed_megabytes + messages - _MB_ALWAYS_IN_L2) / config.turns
+    each_fragment = {
+        "fragment": 1,
+        "fragment in turns": config.turns > 1,
+        "fragment on all SMs": busy_share(config),
+        "fragment with no other to hide behind": config.streamed / config.fragments,
+        "warpgroup's fragment, for each MB too many": excess * config.by_warpgroups,
+    }
+    return price("streaming", {"latency": 1}) + fragments * price("streaming", each_fragment)
 
 
 def _matmul_nanoseconds(config: Config, tiling: MatmulTiling) -> float:
     depth, warps = tiling.warp_inner_steps, tiling.threads // WARP
     tiles, turns = result_tiles(tiling), ceil_div(warps, _SCHEDULERS)
-    streamed = warps * config.streamed_fragments(tiling)
-    excess = max(0, 16 * config.streamed * config.threads * config.blocks / 1e6 - _MB_KEPT_IN_L2)
     counts: dict[str, float] = {
         "partial sum": config.rows_per_thread * tiling.partial_sums,
         "fragment from shared memory": warps * config.shared_fragments(tiling),
-        "streamed fragment": streamed,
-        "streamed fragment on all SMs": streamed * busy_sms(config) / config.problem.target.sms,
-        "streamed fragment, for each MB too many": streamed * excess,
         "result tile": warps * tiles,
     }
     if tiling.by_warpgroups:
@@ -133,3 +150,7 @@ def result_tiles(tiling: MatmulTiling) -> int:
 
 def busy_sms(config: Config) -> int:
     return min(config.block_groups * config.blocks, config.problem.target.sms)
+
+
+def busy_share(config: Config) -> float:
+    return busy_sms(config) / config.problem.target.sms

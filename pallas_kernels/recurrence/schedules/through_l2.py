@@ -31,7 +31,7 @@ class L2Schedule(BlockGroupSchedule):
 
     def _price(self, kind: str, channel: Channel, words: int) -> float:
         """The time to bring each block so many words. All SMs share L2's bandwidth."""
-        busy = costs.busy_sms(self.config) / self.config.problem.target.sms
+        busy = costs.busy_share(self.config)
         counts = {"latency": 1, "word": words, "word on all SMs": words * busy}
         return costs.price(f"{kind} {'scatter' if channel.scatters else 'gather'}", counts)
 
