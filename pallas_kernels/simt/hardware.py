@@ -199,13 +199,8 @@ class Hardware(Machine):
             self._uncommitted.append((target, self.load(source, words, where), where))
             return
         cache = "cg" if words == 4 else "ca"
-        copy, operands = f"cp.async.{cache}.shared.global", f"[$target], [$source], {4 * words}"
-        text = f"$guard {copy} {operands};"
-        if source.evict_first:
-            text = (
-                ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; "
-                f"$guard {copy}.L2::cache_hint {operands}, policy;"
-            )
+        # No `evict_first`: with a cache policy, ptxas 13.0 makes some copies illegal instructions.
+        text = f"$guard cp.async.{cache}.shared.global [$target], [$source], {4 * words};"
         self._access(text, where=where, target=target, source=source)
 
     def commit_copies(self) -> None:

@@ -54,7 +54,7 @@ class Buffer:
 class Global:
     """The address of an element of a `Buffer`. Adding a Python int to it costs no instruction.
 
-    With `evict_first`, what `load`, `store` or `copy_async` brings into L2 is the first to leave.
+    With `evict_first`, what `load` or `store` brings into L2 is the first to leave.
     """
 
     buffer: Buffer

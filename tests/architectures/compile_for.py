@@ -2,9 +2,9 @@
 
     python -m tests.architectures.compile_for A100
 
-Before each case it prints a line `case NAME`, and then ptxas prints its report on each kernel.
-Mosaic reads the architecture from the default device, so this patches two private names, and one
-process serves one GPU.
+Before each case it prints a line `case NAME`. Then come ptxas's report on each kernel, and its
+machine code. Mosaic reads the architecture from the default device, so this patches two private
+names, and one process serves one GPU.
 """
 
 import functools
@@ -19,7 +19,7 @@ from jax.experimental.mosaic.gpu import core, utils
 import jrnn
 from jrnn import _platform
 from pallas_kernels.recurrence.planner import fastest, use_planner
-from pallas_kernels.recurrence.schedules import SCHEDULES
+from pallas_kernels.recurrence.schedules import SCHEDULES, TeamSchedule
 from pallas_kernels.target import GPUS, TARGETS
 from tests.kernels.test_elementwise import XS, values_and_slopes
 
@@ -107,7 +107,7 @@ def transducer(labels, classes, dtype):
 
 
 def main(name):
-    os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
+    os.environ.update(MOSAIC_GPU_DUMP_PTXAS="1", MOSAIC_GPU_DUMP_SASS="1")
     jax.config.update("jax_platforms", "cpu")
     (capability, _, kib), target = GPUS[name], TARGETS[name]
     sharding = jax.sharding.make_single_device_sharding(absent_device(name))
@@ -129,9 +129,11 @@ def main(name):
                 batch, hidden = SIZES[kind.name]
                 with use_planner(functools.partial(fastest, kinds=(kind,))):
                     build(f"{kind.name} {dtype}", *recurrence(jrnn.LSTMCell(hidden), batch, dtype))
-        with jax.default_matmul_precision(
-            "highest"
-        ):  # reductions, and products without tensor cores
+        # Weights with no room on chip, and the hints that keep them in L2.
+        with use_planner(functools.partial(fastest, kinds=(TeamSchedule,))):
+            build("team streaming", *recurrence(jrnn.LSTMCell(1150), 80, dtypes[-1]))
+        # Reductions, and products without tensor cores.
+        with jax.default_matmul_precision("highest"):
             cell = jrnn.GRUCell(128, reset_after=False, layer_norm=True)
             build("stages", *recurrence(cell, 8, "float32"))
         for labels, dtype in [(200, "bfloat16"), (1000, "float16"), (31_759, "float32")]:

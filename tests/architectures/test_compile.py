@@ -1,7 +1,7 @@
 """Every kernel compiles for every GPU, within its shared memory and with few registers spilled.
 
 Mosaic refuses a kernel that takes more shared memory than the GPU has, and ptxas an instruction
-that it lacks.
+that it lacks. The machine code is checked for a known fault of ptxas's own.
 """
 
 import re
@@ -17,6 +17,9 @@ from tests.docs.samples import ROOT
 # Of one thread. The lattice for the longest rows of labels gives up speed to fit at all.
 MOST_SPILLED_BYTES = {"ctc 31759": 2048}
 USUALLY_SPILLED_BYTES = 256
+# A descriptor is a pair of registers that starts at an even one. Any other stops the kernel with an
+# illegal instruction, and ptxas 13.0 makes some for a `cp.async` with a cache policy.
+ILLEGAL_DESCRIPTOR = re.compile(r"\bdesc\[UR\d*[13579]\]")
 
 
 @pytest.mark.parametrize("name", GPUS)
@@ -40,4 +43,6 @@ def test_every_kernel_compiles(name):
     for case, report in reports.items():
         assert set(re.findall(r"for 'sm_(\d+)", report)) == {f"{major}{minor}"}, case
         spilled = max(map(int, re.findall(r"(\d+) bytes spill stores", report)))
-        assert spilled <= MOST_SPILLED_BYTES.get(case, USUALLY_SPILLED_BYTES), f"{case}: {report}"
+        assert spilled <= MOST_SPILLED_BYTES.get(case, USUALLY_SPILLED_BYTES), case
+        assert re.search(r"\bEXIT\b", report), f"{case} has no machine code"
+        assert not ILLEGAL_DESCRIPTOR.findall(report), case
