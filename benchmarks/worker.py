@@ -35,6 +35,7 @@ class Worker:
     def end(self) -> None:
         """Returns when its GPU memory is free for the others."""
         self._ask(os._exit, 0)
+        self._process.shutdown()  # a pool that is dropped while its process dies can deadlock
 
     def _ask(self, function: Callable[..., Facts], *arguments: Any) -> Facts:
         try:
