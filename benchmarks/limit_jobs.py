@@ -1,8 +1,10 @@
 """The limits of the card itself: how fast it moves memory, and how fast it multiplies."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
-from harness import Measure, compile_quickly, milliseconds, normal
+from harness import Measure, milliseconds, normal
 
 
 def copy_job(words: int = 2**28) -> Measure:
@@ -18,16 +20,17 @@ def copy_job(words: int = 2**28) -> Measure:
 
 
 def matmul_job(dtype: str, size: int = 8192) -> Measure:
-    """The operations of a millisecond in cuBLAS's product of two large matrices.
+    """The operations of a millisecond in XLA's product of two large matrices.
 
-    They are random, as tensor cores run faster on zeros. Both are summed along their last axis,
-    which is the one layout that Hopper's fastest TF32 instructions take.
+    They are random, as tensor cores run faster on zeros. The rate depends on how they are laid
+    out, so this is the better of two layouts.
     """
     matrices = [normal((size, size), seed).astype(dtype) for seed in range(2)]
-    multiply = compile_quickly(jnp.inner, *matrices)
+    products = [jax.jit(each).lower(*matrices).compile() for each in (jnp.inner, jnp.matmul)]
 
     def measure() -> dict[str, float]:
         on_device = jax.device_put(matrices)
-        return {"flops_per_ms": 2 * size**3 / milliseconds(lambda: multiply(*on_device))}
+        best = min(milliseconds(partial(multiply, *on_device)) for multiply in products)
+        return {"flops_per_ms": 2 * size**3 / best}
 
     return measure
