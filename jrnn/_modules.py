@@ -1,4 +1,4 @@
-"""What the NNX and Linen modules share. Nothing here imports Flax."""
+"""What the NNX and Linen modules share."""
 
 import dataclasses
 import functools

@@ -26,13 +26,9 @@ ORDER = [
     ["jrnn.__main__"],
 ]
 ROW = {part: row for row, parts in enumerate(ORDER) for part in parts}
-FRAMEWORKS = {
-    "equinox": {"jrnn.interop"},
-    "flax": {"jrnn.nnx", "jrnn.linen", "jrnn.interop"},
-    "keras": {"jrnn.interop"},
-    "onnx": {"jrnn.interop"},
-    "torch": {"jrnn.interop"},
-}
+OPTIONAL = ["equinox", "keras", "onnx", "torch"]
+# The only parts that may import each of these.
+IMPORTERS = {"flax": set(ROW) - {"pallas_kernels"}} | {name: {"jrnn.interop"} for name in OPTIONAL}
 PUBLIC_MODULES = ["jrnn", "jrnn.interop", "jrnn.linen", "jrnn.nnx", "jrnn.scorers"]
 
 
@@ -60,13 +56,13 @@ def test_imports_point_one_way():
         for name in imports(path):
             other = part_of(name)
             is_backwards = other != own and ROW.get(other, -1) >= ROW[own]
-            if is_backwards or own not in FRAMEWORKS.get(other, {own}) or "._src" in name:
+            if is_backwards or own not in IMPORTERS.get(other, {own}) or "._src" in name:
                 faults.append(f"{path.relative_to(ROOT)} imports {name}")
     assert not faults
 
 
-def test_the_functional_core_loads_no_framework():
-    heavy = [*FRAMEWORKS, "jax.experimental.pallas"]
+def test_importing_jrnn_loads_nothing_optional_or_slow():
+    heavy = [*OPTIONAL, "flax.nnx", "jax.experimental.pallas"]
     script = f"""
 import sys, jrnn
 jrnn.interop.from_flax

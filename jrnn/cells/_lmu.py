@@ -14,11 +14,10 @@ from jrnn._checks import Shape
 from jrnn.cells._cell import Cell, step_arguments
 from jrnn.cells._gated import Weights, add_bias, zero_state
 from jrnn.cells._precision import cast_floats, matmul
-from jrnn.cells._state import NamedState
+from jrnn.cells._state import NamedState, storable_state
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@storable_state
 class LMUState(NamedState):
     """The state of an `LMUCell`.
 

@@ -20,11 +20,10 @@ from jrnn.cells._gated import (
 )
 from jrnn.cells._layer_norm import init_scales, normalize
 from jrnn.cells._precision import matmul
-from jrnn.cells._state import NamedState
+from jrnn.cells._state import NamedState, storable_state
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@storable_state
 class LSTMState(NamedState):
     """The state of an `LSTMCell`.
 

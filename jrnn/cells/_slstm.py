@@ -12,14 +12,13 @@ from jrnn._errors import ShapeError
 from jrnn.cells._cell import Cell, step_arguments
 from jrnn.cells._gated import Weights, add_bias, lecun_normal, orthogonal, zero_state
 from jrnn.cells._precision import cast_floats, matmul
-from jrnn.cells._state import NamedState
+from jrnn.cells._state import NamedState, storable_state
 
 # The most by which the log of the forget gate may exceed that of the input gate in an empty memory.
 _EMPTY_LEAD = 10.0
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@storable_state
 class SLSTMState(NamedState):
     """The state of an `SLSTMCell`. Each part is `[..., H]`.
 

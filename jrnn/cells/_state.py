@@ -1,37 +1,33 @@
-"""What lets Flax's tools handle the cells' states, though nothing here imports Flax."""
+"""Makes a cell's state a pytree that Flax and `jax.export` can store."""
 
-import dataclasses
-import sys
-from typing import Any
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+from flax import struct
+
+State = TypeVar("State")
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+def storable_state(cls: type[State]) -> type[State]:
+    """Turns a class into a frozen pytree dataclass that is built by keyword.
+
+    Users' files hold the names of the class and of its fields, so neither may change.
+    """
+    return jax.export.register_pytree_node_serialization(
+        struct.dataclass(cls, kw_only=True),
+        serialized_name=f"jrnn.{cls.__name__}",
+        serialize_auxdata=lambda _: b"",  # every field is an array
+        deserialize_auxdata=lambda _: (),
+    )
 
 
 class NamedState:
-    """The base of a state that is a pytree dataclass, such as `LSTMState`."""
+    """The base of such a state, which lets `nnx.tabulate` show it."""
 
     def __new__(cls, *_: Any, **fields: Any) -> Any:
         # nnx.tabulate rebuilds a state with descriptions in place of its arrays. It then fails on
         # any dataclass inside a tuple, as in a Stack's state, but can print a dict.
         if any(type(value).__module__ == "flax.nnx.summary" for value in fields.values()):
             return fields
-        # Flax serializes only the types registered with it, and is often imported after jrnn.
-        serialization = sys.modules.get("flax.serialization")
-        if serialization and not serialization.is_serializable(cls):
-            serialization.register_serialization_state(cls, _to_state_dict, _from_state_dict)
         return super().__new__(cls)
-
-
-def _fields(state: Any) -> dict[str, Any]:
-    return {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
-
-
-def _to_state_dict(state: Any) -> dict[str, Any]:
-    return sys.modules["flax.serialization"].to_state_dict(_fields(state))
-
-
-def _from_state_dict(state: Any, stored: dict[str, Any]) -> Any:
-    if set(stored) != set(_fields(state)):
-        raise ValueError(
-            f"{type(state).__name__} has the fields {list(_fields(state))}, "
-            f"but the stored state has {list(stored)}."
-        )
-    return type(state)(**sys.modules["flax.serialization"].from_state_dict(_fields(state), stored))

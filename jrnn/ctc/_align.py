@@ -43,6 +43,9 @@ class CTCAlignment(NamedTuple):
     ends: Array
 
 
+jax.export.register_namedtuple_serialization(CTCAlignment, serialized_name="jrnn.CTCAlignment")
+
+
 def ctc_align(
     logits: ArrayLike,
     labels: Integers,

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 from jax import Array
 
 
@@ -23,3 +24,6 @@ class CTCDecoding(NamedTuple):
     labels: Array
     lengths: Array
     scores: Array
+
+
+jax.export.register_namedtuple_serialization(CTCDecoding, serialized_name="jrnn.CTCDecoding")

@@ -105,14 +105,14 @@ class TestStates:
             "1": ["h", "memory"],
         }
         assert_close(serialization.from_bytes(zeros, serialization.to_bytes(state)), state, 0)
-        with pytest.raises(ValueError, match=r"LSTMState has the fields.*\['h', 'memory'\]"):
+        with pytest.raises(ValueError, match=r"Missing field c .* LSTMState"):
             serialization.from_state_dict(zeros[0], stored["1"])
 
     @pytest.mark.slow
-    def test_serialization_needs_none_of_jrnns_flax_modules(self):
+    def test_a_state_made_before_flax_is_imported_is_stored(self):
         script = (
-            "import jrnn; jrnn.LSTMState(h=0, c=0); from flax import serialization;"
-            "serialization.to_bytes(jrnn.LSTMState(h=1.0, c=2.0))"
+            "import jrnn; state = jrnn.LSTMState(h=1.0, c=2.0); from flax import serialization;"
+            "assert serialization.msgpack_restore(serialization.to_bytes(state)) == vars(state)"
         )
         subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
 
