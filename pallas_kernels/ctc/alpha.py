@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.ctc.chain import Chain, State
+from pallas_kernels.ctc.tolls import stay
 from pallas_kernels.lattice import extended_float, logits
 from pallas_kernels.lattice.chain import UP
 from pallas_kernels.lattice.extended_float import ONE, ZERO, ExtendedFloat, select
@@ -27,6 +28,7 @@ class Frames(NamedTuple):
     logits: Buffer
     softmax: Buffer
     blank_id: int
+    tolls: list[Value]  # of this thread's labels
 
 
 class _Fetched(NamedTuple):
@@ -56,7 +58,7 @@ def sum_alphas(
 
         def run_frame(item: Any, states: list[State]) -> tuple[list[State], None]:
             step, (blank, labels) = item
-            states, parts = _advance(chain, states, blank, labels)
+            states, parts = _advance(chain, states, blank, labels, frames.tolls)
             if shares is not None:
                 for i, target in enumerate(chain.shares_at(shares, chunk, step)):
                     machine.store(target, machine.pack(parts[4 * i : 4 * i + 4]), owner)
@@ -75,7 +77,11 @@ def sum_alphas(
 
 
 def _advance(
-    chain: Chain, states: list[State], blank: ExtendedFloat, labels: list[ExtendedFloat]
+    chain: Chain,
+    states: list[State],
+    blank: ExtendedFloat,
+    labels: list[ExtendedFloat],
+    tolls: list[Value],
 ) -> tuple[list[State], list[Value]]:
     """The states one frame on, and two shares for each: of its blank's sum and of its label's."""
     machine = chain.machine
@@ -90,7 +96,8 @@ def _advance(
     advanced, shares = [], []
     for i, arriving in enumerate([below, *leaving[:-1]]):
         into_blank, blank_share = either[i]
-        into_label, label_share = extended_float.add_with_share(machine, arriving, states[i].label)
+        staying = stay(machine, states[i].label, tolls[i])
+        into_label, label_share = extended_float.add_with_share(machine, arriving, staying)
         advanced.append(State(into_blank.times(blank), into_label.times(labels[i])))
         shares += [blank_share, label_share]
     return advanced, shares
@@ -120,8 +127,9 @@ def _decode(
     """
     machine = chain.machine
 
-    def emission(words: list[Value], peak: Value) -> ExtendedFloat:
-        return extended_float.exp(machine, logits.decode(machine, frames.logits, words)[0] - peak)
+    def emission(words: list[Value], peak: Value, toll: Value | float = 0.0) -> ExtendedFloat:
+        [logit] = logits.decode(machine, frames.logits, words)
+        return extended_float.exp(machine, (logit - toll) - peak)  # in this order, it is exact
 
     peak, scale = machine.unpack(fetched.softmax)
     real = chain.frame(chunk, chain.lane)[1] & (chain.lane < chain.tiling.chunk)
@@ -131,6 +139,7 @@ def _decode(
     def decode_step(item: Any) -> tuple[ExtendedFloat, list[ExtendedFloat]]:
         step, labels = item
         step_peak, step_blank = from_lane(machine, (peak, blank), step)
-        return step_blank, [emission(words, step_peak) for words in labels]
+        pairs = zip(labels, frames.tolls, strict=True)
+        return step_blank, [emission(words, step_peak, toll) for words, toll in pairs]
 
     return machine.each(list(enumerate(fetched.labels)), decode_step), frame_scale

@@ -8,8 +8,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pallas_kernels.ctc.chain import Chain, State
+from pallas_kernels.ctc.tolls import stay
 from pallas_kernels.lattice import extended_float
 from pallas_kernels.lattice.chain import DOWN, UP
 from pallas_kernels.lattice.extended_float import ZERO, ExtendedFloat, select
@@ -17,11 +19,19 @@ from pallas_kernels.lattice.halo import HaloExchange
 from pallas_kernels.lattice.warp import across_warp
 from pallas_kernels.simt import WARP, Buffer, Value
 
+_Sums = tuple[ExtendedFloat, Value]  # of the probabilities of paths, and of tolls
+_NOTHING: Any = ZERO, np.float32(0)
+
 
 def join(
-    chain: Chain, halo: HaloExchange, states: list[State], middle: Buffer, sums: Buffer
-) -> tuple[list[State], ExtendedFloat]:
-    """The probability of all paths through each of this thread's states, and of all paths."""
+    chain: Chain,
+    halo: HaloExchange,
+    states: list[State],
+    tolls: list[Value],
+    middle: Buffer,
+    sums: Buffer,
+) -> tuple[list[State], _Sums]:
+    """The probability of all paths through each of this thread's states, and the row's sums."""
     machine, labels = chain.machine, chain.row.labels
     for number, state in zip(chain.states, states, strict=True):
         words = machine.pack(jax.tree.leaves(state))
@@ -33,10 +43,10 @@ def join(
         return State(ExtendedFloat(*values[:2]), ExtendedFloat(*values[2:]))
 
     def join_state(item: Any, total: ExtendedFloat) -> tuple[ExtendedFloat, State]:
-        number, repeats = item
+        number, repeats, toll = item
         # Seen from the other end, our blank and the next label are one state; our label is above.
         own, facing = read(chain.half, number), read(chain.half ^ 1, labels - number)
-        same_label = read(chain.half ^ 1, labels - number + 1).label
+        same_label = stay(machine, read(chain.half ^ 1, labels - number + 1).label, toll)
         after_blank = extended_float.add(machine, facing.blank, facing.label)
         after_label = extended_float.add(
             machine, select(repeats, facing.blank, after_blank), same_label
@@ -45,29 +55,29 @@ def join(
         through = select(number <= labels, through, State(ZERO, ZERO))
         return extended_float.add(machine, total, extended_float.add(machine, *through)), through
 
-    items = list(zip(chain.states, chain.repeats, strict=True))
+    items = list(zip(chain.states, chain.repeats, tolls, strict=True))
     total, through = machine.unrolled(items, join_state, ZERO)
-    return through, _across_chain(chain, halo, select(chain.owns(DOWN), total, ZERO), sums)
+    term = select(chain.owns(DOWN), (total, sum(tolls)), _NOTHING)
+    return through, _across_chain(chain, halo, term, sums)
 
 
-def _across_chain(
-    chain: Chain, halo: HaloExchange, term: ExtendedFloat, sums: Buffer
-) -> ExtendedFloat:
+def _across_chain(chain: Chain, halo: HaloExchange, term: _Sums, sums: Buffer) -> _Sums:
     machine = chain.machine
 
-    def add(a: ExtendedFloat, b: ExtendedFloat) -> ExtendedFloat:
-        return extended_float.add(machine, a, b)
+    def add(a: _Sums, b: _Sums) -> _Sums:
+        return extended_float.add(machine, a[0], b[0]), a[1] + b[1]
 
     total = across_warp(machine, add, term)
     if chain.tiling.chain == 1:
         return total
-    first_lane = chain.active & (chain.lane == 0)
-    machine.store(sums.at(chain.half, 2 * chain.warp), machine.pack(total), first_lane)
+    words = machine.pack([*total[0], total[1], total[1]])  # a store takes two words or four
+    machine.store(sums.at(chain.half, 4 * chain.warp), words, chain.active & (chain.lane == 0))
     halo.sync_row()
 
-    total = ZERO
+    total = _NOTHING
     for start in range(0, chain.tiling.chain, WARP):
         warp = chain.lane + start
-        words = machine.load(sums.at(chain.half, 2 * warp), 2, warp < chain.warps)
-        total = add(total, select(warp < chain.warps, ExtendedFloat(*machine.unpack(words)), ZERO))
+        values = machine.unpack(machine.load(sums.at(chain.half, 4 * warp), 4, warp < chain.warps))
+        term = ExtendedFloat(*values[:2]), values[2]
+        total = add(total, select(warp < chain.warps, term, _NOTHING))
     return across_warp(machine, add, total)

@@ -18,6 +18,7 @@ from pallas_kernels.ctc.chain import Chain, State
 from pallas_kernels.ctc.join import join
 from pallas_kernels.ctc.problem import CERTAIN, Problem
 from pallas_kernels.ctc.tiling import Tiling
+from pallas_kernels.ctc.tolls import find_tolls
 from pallas_kernels.lattice import extended_float
 from pallas_kernels.lattice.halo import (
     ClusterHaloExchange,
@@ -74,11 +75,12 @@ def sum_paths(
             block = start_order(machine, workspace.at(0), memory["start_order"])
             chain = Chain(machine, block, tiling, problem, blank_id)
             halo = PacketHaloExchange(chain, workspace)
-        frames = Frames(problem.logits, softmax, blank_id)
+        tolls = find_tolls(chain, problem.logits, softmax, blank_id)
+        frames = Frames(problem.logits, softmax, blank_id, tolls)
         states = sum_alphas(chain, halo, frames, out.get("shares"))
-        through, total = join(chain, halo, states, out["middle"], out["sums"])
+        through, (total, all_tolls) = join(chain, halo, states, tolls, out["middle"], out["sums"])
 
-        loss = -extended_float.log(machine, total)
+        loss = -extended_float.log(machine, total) - all_tolls
         loss = jnp.where(loss <= 0, 0.0, loss)  # rounding can leave a certain row just below
         first = ~chain.backwards & (chain.states[0] == 0)
         machine.store(out["loss"].at(0, chain.row.index), machine.pack([loss]), first)
@@ -97,7 +99,7 @@ def sum_paths(
     outputs = {
         "loss": jax.ShapeDtypeStruct((batch,), jnp.float32),
         "middle": words((2 * batch, 4 * tiling.width)),
-        "sums": words((2 * batch, 2 * tiling.chain)),
+        "sums": words((2 * batch, 4 * tiling.chain)),
     }
     if with_occupancy:
         chunks = math.ceil(frames / (2 * tiling.chunk))

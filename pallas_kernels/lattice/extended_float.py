@@ -17,7 +17,7 @@ from pallas_kernels.simt import Machine, Value
 LOG2_E = math.log2(math.e)
 
 _FRACTION_BITS = 23
-_ROUNDER = 2.0**_FRACTION_BITS  # floats from here on are whole numbers
+_ROUNDER = 1.5 * 2.0**_FRACTION_BITS  # floats on both sides of this are whole numbers
 _NEGLIGIBLE = 96.0  # a term this many binary places below another is shifted no further
 
 
@@ -52,7 +52,7 @@ def select(condition: Value, chosen: Any, otherwise: Any) -> Any:
 
 
 def exp(machine: Machine, x: Value) -> ExtendedFloat:
-    """`e ** x`, for any x <= 0."""
+    """`e ** x`, for any x below 1e6."""
     places = machine.multiply_add(x, -LOG2_E, _ROUNDER) - _ROUNDER
     fraction = machine.multiply_add(x, LOG2_E, places)
     # A vast or infinite x leaves rubbish there, which this clips to [-1, 1].
@@ -85,7 +85,7 @@ def add_with_share(
     def aligned(mantissa: Value, sign: int) -> Value:
         behind = machine.multiply_add(gap, sign / _NEGLIGIBLE, 0.0, saturate=True)
         # Rounding leaves minus the number of places in the low bits; they join the exponent bits.
-        places = _bits(machine.multiply_add(behind, -_NEGLIGIBLE, 1.5 * _ROUNDER))
+        places = _bits(machine.multiply_add(behind, -_NEGLIGIBLE, _ROUNDER))
         return _float(_bits(mantissa) + (places << _FRACTION_BITS))
 
     from_b = aligned(b.mantissa, 1)

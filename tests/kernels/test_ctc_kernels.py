@@ -130,6 +130,15 @@ def test_extreme_logits_cross_blocks_but_not_rows(kernels, frame):
     assert_close([each[others] for each in spoiled], [losses[others], gradient[others]], 1e-5)
 
 
+def test_tolls_cross_warps_and_blocks(kernels):
+    problem = make_problem(around_each_window(SEVERAL_BLOCKS), 37, blank_id=36)
+    problem.logits[..., 5] = -1e7
+    problem.logits[..., 6] -= 1e5
+    problem.logits[:, :3, 7] = -1e9  # allowed later, so it has no toll
+    problem.labels[:, :3] = 8, 9, 10
+    check(problem, 36, SEVERAL_BLOCKS)
+
+
 def describe(batch, frames, classes, labels, dtype="float32"):
     shapes = [(batch, labels), (batch,), (batch,)]
     logits = jax.ShapeDtypeStruct((batch, frames, classes), jnp.dtype(dtype))
