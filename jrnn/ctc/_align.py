@@ -19,6 +19,11 @@ from jrnn._logits._arguments import (
 from jrnn._logits._frames import real_steps, softmax_terms
 from jrnn._logits._rows import map_rows
 from jrnn.ctc import _fused_viterbi, _viterbi
+from jrnn.ctc._tolls import without_tolls
+
+# What the search charges for a vaster toll: enough to keep a label to one frame, and little enough
+# that the scores of a thousand such labels stay exact.
+_HIGHEST_TOLL = -(2.0**14)
 
 
 class CTCAlignment(NamedTuple):
@@ -128,10 +133,13 @@ def _align_row(
     (frames, classes), real = logits.shape, real_steps(logits.shape[0], logit_length)
     # The search leaves out the softmax's sum, which is the same for all paths. Its last bits vary
     # with the device and the compiled program, and would decide between paths that tie.
-    scores, log_total = softmax_terms(logits, logit_length, blank_id)
+    softmax = softmax_terms(logits, logit_length, blank_id)
+    searched, tolls = without_tolls(softmax, blank_id)
+    searched = searched + jnp.maximum(tolls, _HIGHEST_TOLL)[None]
     if wildcard_id is not None:
-        scores = jnp.concatenate([scores, jnp.where(real[:, None], log_total, -jnp.inf)], axis=1)
-    fixed = lax.stop_gradient(scores)
+        wildcard = jnp.where(real[:, None], softmax.log_total, -jnp.inf)
+        searched = jnp.concatenate([searched, wildcard], axis=1)
+    fixed = lax.stop_gradient(searched)
     if fused:
         possible, columns = _fused_viterbi.best_path(
             fixed, labels, logit_length, label_length, blank_id=blank_id
@@ -141,8 +149,8 @@ def _align_row(
     column_classes = jnp.pad(labels, (1, 0), constant_values=blank_id)
     path = column_classes[columns]
     # A sum along the path, so that the score can be differentiated.
-    along = jnp.take_along_axis(scores, path[:, None], axis=1, mode="promise_in_bounds")
-    score = (along - log_total).sum()
+    along = jnp.take_along_axis(softmax.log_probs, path[:, None], axis=1, mode="clip")[:, 0]
+    score = jnp.where(path == classes, 0, along).sum()  # class V is the wildcard
     if wildcard_id is not None:
         path = jnp.where(path == classes, wildcard_id, path)
 
@@ -155,4 +163,4 @@ def _align_row(
         starts=jnp.where(has_span, starts[1:], -1),
         ends=jnp.where(has_span, ends[1:], -1),
     )
-    return _checks.spoil_rows(alignment, ~jnp.isnan(log_total).any())
+    return _checks.spoil_rows(alignment, ~jnp.isnan(softmax.log_total).any())

@@ -27,6 +27,7 @@ class Lattice(NamedTuple):
 
     classes: Array  # [N + 1]: the blank, then the labels
     needs_blank: Array  # [N + 1]: whether label n + 1 repeats label n
+    tolls: Array | None = None  # [N + 1]: a whole log-probability for each stay on label n
 
     def start(self, log_probs: Array) -> States:
         """The states before the first frame."""
@@ -61,7 +62,8 @@ class Lattice(NamedTuple):
         either, into_blank = join(blank, label)
         ready = blank.where(self.needs_blank, either)
         arriving = SplitLog(advance(ready.whole, -jnp.inf), advance(ready.fraction, 0))
-        entered, into_label = join(arriving, label)
+        staying = label if self.tolls is None else label._replace(whole=label.whole + self.tolls)
+        entered, into_label = join(arriving, staying)
         return (either.times(log_probs[0]), entered.times(log_probs)), (into_blank, into_label)
 
 

@@ -14,11 +14,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jrnn import _checks
-from jrnn._logits._frames import log_probabilities, real_steps
+from jrnn._logits._frames import Softmax, real_steps, softmax_terms
 from jrnn._logits._rows import map_rows
 from jrnn._logits._shifts import retreat
 from jrnn._logits._split_log import SplitLog
 from jrnn.ctc._lattice import Lattice, build_lattice
+from jrnn.ctc._tolls import without_tolls
 
 _BYTES_A_STATE = 12  # at each frame: two shares and an occupancy
 
@@ -36,8 +37,8 @@ def loss(
 def _row_loss(
     blank_id: int, logits: Array, labels: Array, logit_length: Array, label_length: Array
 ) -> Array:
-    log_probs = log_probabilities(logits, logit_length, blank_id)
-    return _sum_paths(build_lattice(labels, blank_id), log_probs, label_length)[0]
+    softmax = softmax_terms(logits, logit_length, blank_id)
+    return _sum_paths(build_lattice(labels, blank_id), softmax, label_length, blank_id)[0]
 
 
 @_row_loss.defjvp
@@ -49,14 +50,14 @@ def _row_loss_jvp(
         work = f"The gradient of ctc_loss for a row with T, N = {sizes}"
         needed = _BYTES_A_STATE * math.prod(sizes)
         _checks.memory(work, needed, "Cut the row into pieces, where ctc_align puts its pauses.")
-    log_probs = log_probabilities(logits, logit_length, blank_id)
+    softmax = softmax_terms(logits, logit_length, blank_id)
     lattice = build_lattice(labels, blank_id)
-    value, shares, ending = _sum_paths(lattice, log_probs, label_length)
+    value, shares, ending = _sum_paths(lattice, softmax, label_length, blank_id)
     occupancy = _exactly_summable(_occupancy(lattice, shares, ending))
-    by_class = jnp.zeros_like(log_probs).at[:, lattice.classes].add(occupancy)
+    by_class = jnp.zeros_like(softmax.logits).at[:, lattice.classes].add(occupancy)
 
     counts = (real_steps(logits.shape[0], logit_length) & (value != jnp.inf))[:, None]
-    gradient = jnp.where(counts, jnp.exp(log_probs) - by_class, 0)
+    gradient = jnp.where(counts, jnp.exp(softmax.log_probs) - by_class, 0)
     return value, jnp.sum(gradient * jnp.where(counts, tangents[0], 0).astype(gradient.dtype))
 
 
@@ -65,16 +66,25 @@ _Pair = tuple[Array, Array]
 
 
 def _sum_paths(
-    lattice: Lattice, log_probs: Array, label_length: Array
+    lattice: Lattice, softmax: Softmax, label_length: Array, blank_id: int
 ) -> tuple[Array, _Pair, _Pair]:
     """The loss, the shares, and the occupancy at the last frame.
 
     `shares[kind][t, n]` is the part of that state's probability that was on label n a frame before.
     """
+    sizes = lattice.classes.shape[0], softmax.logits.shape[1]
+    if not _checks.is_symbolic(sizes) and sizes[0] < sizes[1]:  # spare the other classes the work
+        softmax, blank_id = softmax._replace(logits=softmax.logits[:, lattice.classes]), 0
+        lattice = lattice._replace(classes=jnp.arange(sizes[0], dtype=jnp.int32))
+    scores, tolls = without_tolls(softmax, blank_id)
+    # Charged again for each stay, a toll is missing from every path just once for each label.
+    log_probs, tolls = scores - softmax.log_total, tolls[lattice.classes]
+    lattice = lattice._replace(tolls=tolls)
     (blank, label), shares = lattice.sweep(SplitLog.plus, lattice.start(log_probs), log_probs)
     either, share = blank.plus(label)
 
-    value = -either.value[label_length]
+    missing = jnp.where(real_steps(tolls.shape[0], label_length + 1), tolls, 0).sum()
+    value = -either.value[label_length] - missing
     # Rounding can leave a certain row just below zero; lifting it must not stop its derivative.
     value = jnp.where(value == jnp.inf, jnp.inf, value - lax.stop_gradient(jnp.minimum(value, 0)))
     last = jnp.arange(share.shape[0], dtype=jnp.int32) == label_length

@@ -45,7 +45,7 @@ def best_path(
         (states, log_probs), (spelled, on_label) = segment, place
         first = jnp.maximum(spelled + 1 - window, 0)
         (classes, needs_blank), states = jax.tree.map(
-            lambda field: lax.dynamic_slice_in_dim(field, first, window), (lattice, states)
+            lambda field: lax.dynamic_slice_in_dim(field, first, window), (lattice[:2], states)
         )
         # Column 0 must stay the blank's. The path can be on that label only before the segment.
         part = Lattice(classes.at[0].set(blank_id), needs_blank)

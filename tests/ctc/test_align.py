@@ -54,6 +54,18 @@ def test_equals_enumeration_when_many_paths_tie(implementation):
         check_against_enumeration(padded(*rows), 1, implementation)
 
 
+@pytest.mark.parametrize("mask", [-1e9, -1e30])
+def test_a_label_that_is_masked_in_all_frames_is_placed_as_under_a_mild_mask(implementation, mask):
+    for logits in 3 * np.random.default_rng(0).standard_normal((5, 4, FRAMES, 3), np.float32):
+        batch = padded(*zip(logits, [[2, 0], [2], [0, 2, 0], [2, 2]], strict=True))
+        batch.logits[..., 2] = -60
+        paths = [oracles.all_paths(row, 1)[tuple(labels)] for row, labels in batch.rows()]
+        batch.logits[..., 2] = mask
+        found = batch.call(jrnn.ctc_align, blank_id=1, implementation=implementation)
+        assert_array_equal(found.path, [max(scores, key=scores.get) for scores in paths])
+        assert_allclose(found.scores, mask * np.array([1, 1, 1, 2]), rtol=1e-6)
+
+
 @pytest.mark.slow
 def test_long_rows_get_the_very_best_path():
     batch = random_batch(1, 6000, 8, 3000, scale=3)

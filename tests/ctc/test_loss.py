@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 from hypothesis import given
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jrnn
@@ -99,6 +100,38 @@ def test_a_hugely_negative_logit_acts_like_a_forbidden_class(implementation, mas
     usable = expected[0] < 1e8
     assert usable.sum() >= 2
     assert_close([each[usable] for each in result], [each[usable] for each in expected], EXACT)
+
+
+@pytest.mark.parametrize("mask", [-2e3, -1e6, -1e9, -1e30, np.finfo(np.float32).min])
+def test_a_label_that_is_masked_in_all_frames_has_the_gradient_of_a_mild_mask(implementation, mask):
+    logits = random_batch().logits
+    # Twice the lowest float32 would make the loss infinite.
+    labels = [[1, 2], [2], [1, 2, 1], [1]] if mask < -1e38 else [[2, 2], [2], [2, 1, 2], [1]]
+    batch = padded(*zip([logits[0], logits[1, :1], logits[2], logits[3]], labels, strict=True))
+    mild = batch._replace(logits=batch.logits.copy())
+    batch.logits[..., 2], mild.logits[..., 2] = mask, -60
+    losses, gradient = loss_and_gradient(batch, implementation)
+    assert_allclose(losses, expected_loss_and_gradient(batch, oracles.brute_force_loss)[0], EXACT)
+    assert_close(gradient, expected_loss_and_gradient(mild, oracles.brute_force_loss)[1], EXACT)
+
+
+@seeded
+@given(batch=small_batches(), masks=st.tuples(*[st.sampled_from([0, -3e3, -1e6, -1e9])] * 2))
+def test_masks_added_to_whole_classes_equal_brute_force(implementation, batch, masks):
+    """The blank stays finite, or a path might have to stay on a masked label."""
+    batch.logits[..., 0] = np.maximum(batch.logits[..., 0], -20)
+    batch.logits[..., 1:] += np.float32(masks)
+    losses, gradient = loss_and_gradient(batch, implementation)
+    expected_losses, expected = expected_loss_and_gradient(batch, oracles.brute_force_loss)
+    assert_allclose(losses, expected_losses, rtol=EXACT, atol=1e-6)
+    assert_allclose(gradient, expected, atol=EXACT)
+
+
+def test_a_masked_label_costs_its_mask_at_each_frame_that_it_must_fill(implementation):
+    batch = padded(*[([[-np.inf, -1e9, 0]] * frames, [1]) for frames in (1, 2, 5)])
+    losses, gradient = loss_and_gradient(batch, implementation)
+    assert_allclose(losses, [1e9, 2e9, 5e9, 0], rtol=EXACT)
+    assert_allclose(gradient[2], [[0, -1, 1]] * 5, atol=EXACT)
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
