@@ -43,26 +43,21 @@ def describe(value: Any) -> str:
 
 def shape(name: str, array: Any, expected: Sequence[int], because: str, fix: str = "") -> None:
     """Refuses any shape but `expected`: "{name} has shape ..., but {because}. {fix}"."""
-    actual, expected = tuple(array.shape), tuple(expected)
     try:
-        chex.assert_shape([array], [expected])
-        if actual == expected:  # chex may be switched off
-            return
+        chex.assert_shape([array], [tuple(expected)])
     except AssertionError:
-        pass
-    fix = _reshaping_fix(name, actual, expected) or fix or f"Pass shape {expected}."
-    raise ShapeError(f"{name} has shape {actual}, but {because}. {fix}")
+        actual, expected = tuple(array.shape), tuple(expected)
+        fix = _reshaping_fix(name, actual, expected) or fix or f"Pass shape {expected}."
+        raise ShapeError(f"{name} has shape {actual}, but {because}. {fix}") from None
 
 
 def min_rank(name: str, array: Any, rank: int, layout: str, fix: str = "") -> None:
     """Refuses an array with fewer than `rank` axes. `layout` is like "[..., T, D]"."""
     try:
         chex.assert_shape([array], [(..., *[None] * rank)])
-        if array.ndim >= rank:  # chex may be switched off
-            return
     except AssertionError:
-        pass
-    raise ShapeError(f"{name} has shape {array.shape}, but must be {layout}. {fix}".strip())
+        message = f"{name} has shape {array.shape}, but must be {layout}. {fix}"
+        raise ShapeError(message.strip()) from None
 
 
 def _reshaping_fix(name: str, actual: Shape, expected: Shape) -> str:

@@ -91,15 +91,11 @@ def test_refused_by_name(function, name, value, error):
 
 
 @pytest.mark.parametrize(("function", "name", "value", "error"), cases(BAD_TYPES_AND_SHAPES))
-def test_refused_when_traced_and_without_chex(function, name, value, error):
+def test_refused_when_traced(function, name, value, error):
     bad = arguments(function, **{name: value})
     arrays = {name: value for name, value in bad.items() if isinstance(value, np.ndarray)}
-    chex.disable_asserts()
-    try:
-        with pytest.raises(error, match=rf"^{name}\b"):
-            jax.eval_shape(lambda arrays: function(**bad | arrays), arrays)
-    finally:
-        chex.enable_asserts()
+    with pytest.raises(error, match=rf"^{name}\b"):
+        jax.eval_shape(lambda arrays: function(**bad | arrays), arrays)
 
 
 def test_a_bad_label_is_located():

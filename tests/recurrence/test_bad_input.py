@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -91,16 +90,6 @@ def test_a_bad_argument_is_refused_by_name(changes, error, message):
         with pytest.raises(error, match=message) as raised:
             attempt(**changes)
         assert len(str(raised.value)) < 250
-
-
-def test_shapes_are_refused_with_chex_switched_off():
-    chex.disable_asserts()
-    try:
-        for changes, error, message in BAD_ARGUMENTS:
-            with pytest.raises(error, match=message):
-                call(**changes)
-    finally:
-        chex.enable_asserts()
 
 
 @pytest.mark.parametrize("bad", [-1, 6, 2**32 + 1])
