@@ -22,6 +22,7 @@ Shape = tuple[int, ...]
 AnyArray = jax.Array | np.ndarray
 
 _FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
+_LAYER_INPUTS = ("x", "xs")  # the names of the argument that a layer reads
 
 
 def describe(value: Any) -> str:
@@ -75,7 +76,14 @@ def array(name: str, value: Any) -> AnyArray:
     """A JAX array as it is; anything else that holds numbers as a NumPy array that JAX can read."""
     if isinstance(value, jax.Array):
         return value
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+    leaves = jax.tree.leaves(value)
+    if name in _LAYER_INPUTS and any(map(_has_axes, leaves)) and leaves[0] is not value:
+        # NumPy would stack them into one more batch axis, and every other check would pass.
+        raise TypeError(
+            f"{name} must be one array, but is {describe(value)}. Concatenate several inputs along "
+            "their last axis, or pass the others as extras. To make rows of them, use jnp.stack."
+        )
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
         return jnp.asarray(value)
     try:
         converted = np.asarray(value)
@@ -85,6 +93,10 @@ def array(name: str, value: Any) -> AnyArray:
         raise TypeError(f"{name} must be an array, but is {describe(value)}.")
     # A compiled function that has seen one byte order would misread the other.
     return converted if converted.dtype.isnative else converted.astype(converted.dtype.name)
+
+
+def _has_axes(value: Any) -> bool:
+    return getattr(value, "ndim", 0) > 0
 
 
 def jax_array(name: str, value: Any) -> jax.Array:

@@ -55,7 +55,7 @@ def run(
     Args:
         layer: A cell, a `Stack` or a `Bidirectional`.
         params: What `layer.init` returns.
-        xs: The inputs, `[B, T, D]`, floating point.
+        xs: The inputs, one floating-point array `[B, T, D]`.
         state: The state to start from. None means `layer.initial_state`.
         lengths: `[B]`, how many of each row's steps are real, from 0 to T. Other values raise if
             they are concrete. If traced, they make that row NaN, with zero gradient.

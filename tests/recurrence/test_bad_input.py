@@ -39,6 +39,9 @@ BAD_ARGUMENTS = [
     ({"xs": XS[..., :0]}, ShapeError, "the last axis of xs must be at least 1"),
     ({"xs": XS.astype(np.int32)}, TypeError, "xs must be floating point.*Embed"),
     ({"xs": XS.astype(np.complex64)}, TypeError, "xs must be floating point"),
+    ({"xs": (XS, XS)}, TypeError, "xs must be one array, but is a tuple of 2.*extras"),
+    ({"xs": [XS, XS[..., :2]]}, TypeError, "xs must be one array, but is a list of 2.*extras"),
+    ({"xs": {"audio": XS}}, TypeError, "xs must be one array, but is a dict.*extras"),
     ({"xs": None}, TypeError, "xs must be an array, but is None"),
     ({"xs": [[[1.0]], [[1.0], [2.0]]]}, ShapeError, "xs has rows of different lengths"),
     ({"state": (STATE.h, STATE.c)}, TypeError, r"state must be LSTMState\(h=..., c=...\).*tuple"),
@@ -96,6 +99,17 @@ def test_a_bad_argument_is_refused_by_name(changes, error, message):
 def test_concrete_lengths_out_of_range_are_refused_even_under_jit(bad):
     with pytest.raises(ValueError, match=f"lengths must be between 0 and 5.*holds {bad}"):
         jax.jit(lambda xs: call(xs=xs, lengths=[2, bad]))(XS)
+
+
+@pytest.mark.parametrize("layer", [CELL, jrnn.AllStates(GRU), STACK["layer"]], ids=repr)
+def test_a_step_refuses_two_inputs(layer):
+    with pytest.raises(TypeError, match=r"x must be one array.*extras"):
+        layer.step(random_params(layer, 3), layer.initial_state((2, 2)), (XS[:, 0], XS[:, 1]))
+
+
+def test_nested_lists_of_numbers_are_one_array():
+    assert jax.eval_shape(lambda xs: call(xs=xs), XS.tolist())[1].shape == (2, 5, 4)
+    assert jax.eval_shape(lambda: call(xs=XS.tolist()))[1].shape == (2, 5, 4)
 
 
 def test_a_traced_option_says_to_make_it_static():
