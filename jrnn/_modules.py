@@ -23,6 +23,16 @@ from jrnn.recurrence import Bidirectional, Stack
 from jrnn.recurrence._stack import check_one_way
 
 
+def refuse_flax_module(name: str, value: Any) -> None:
+    """Refuses one of Flax's own cells or RNNs in the place of a layer, and says how to run it."""
+    packages = [each.__module__.partition(".")[0] for each in type(value).__mro__]
+    if "flax" in packages and "jrnn" not in packages:
+        raise TypeError(
+            f"{name} must be one of jrnn's, but is the Flax module {type(value).__name__}. "
+            "jrnn.interop.from_flax converts a Flax cell and its weights."
+        )
+
+
 def stack_of(cell: Cell, num_layers: int, bidirectional: bool, dropout: float) -> Stack:
     """The layer behind the `LSTM` and `GRU` modules."""
     layer = Bidirectional(cell) if _checks.flag("bidirectional", bidirectional) else cell
@@ -129,6 +139,7 @@ def has_dropout(layer: Layer) -> bool:
 
 def check_single_step(cell: Any) -> None:
     """Refuses what can't be run a step at a time."""
+    refuse_flax_module("cell", cell)
     if not isinstance(cell, Cell):
         raise TypeError(
             f"cell must be a jrnn.Cell, but is {_checks.describe(cell)}. "

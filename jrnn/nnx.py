@@ -1,6 +1,6 @@
 """Flax NNX modules over jrnn's layers."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +42,14 @@ class RNN(nnx.Module):
         >>> state.shape, ys.shape
         ((2, 8), (2, 5, 8))
     """
+
+    def __new__(cls, /, *arguments: Any, **options: Any) -> Self:
+        # Flax's RNN takes only a cell, and __init__ would just miss its other arguments.
+        if cls.__init__ is RNN.__init__:
+            _modules.refuse_flax_module(
+                "layer", arguments[0] if arguments else options.get("layer")
+            )
+        return super().__new__(cls)
 
     def __init__(
         self,

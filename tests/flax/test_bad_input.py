@@ -18,3 +18,27 @@ def test_two_inputs_are_refused():
             module((XS, XS))
         with pytest.raises(TypeError, match=r"x must be one array.*extras"):
             module.step(module.initial_state((2, BATCH)), (XS[:, 0], XS[:, 1]))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        jrnn.linen.RNN,
+        jrnn.linen.Cell,
+        jrnn.nnx.RNN,
+        lambda cell: jrnn.nnx.RNN(layer=cell, in_features=INPUTS, rngs=nnx.Rngs(0)),
+        lambda cell: jrnn.nnx.Cell(cell, INPUTS, rngs=nnx.Rngs(0)),
+    ],
+)
+def test_flaxs_own_cells_are_refused_with_a_way_to_run_them(make):
+    for cell in (nn.GRUCell(UNITS), nnx.GRUCell(INPUTS, UNITS, rngs=nnx.Rngs(0))):
+        with pytest.raises(TypeError, match=r"Flax module GRUCell.*jrnn\.interop\.from_flax"):
+            make(cell)
+
+
+def test_a_subclass_may_take_a_flax_cell():
+    class Converted(jrnn.nnx.RNN):
+        def __init__(self, cell):
+            super().__init__(jrnn.interop.from_flax(cell)[0], INPUTS, rngs=nnx.Rngs(0))
+
+    assert Converted(nnx.GRUCell(INPUTS, UNITS, rngs=nnx.Rngs(0))).layer == jrnn.GRUCell(UNITS)
