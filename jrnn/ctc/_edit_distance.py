@@ -25,8 +25,8 @@ def edit_distance(
     Args:
         a: Integers `[B, M]`, with any number of batch axes.
         b: Integers `[B, N]`.
-        a_lengths: The number of real entries in each row of `a`, `[B]`. None means M, so padding
-            such as a decoder's -1 counts unless lengths are given.
+        a_lengths: The number of real entries in each row of `a`, `[B]`. None means all but any
+            -1s at its end, which is how decoders pad.
         b_lengths: The same for `b`.
 
     Returns:
@@ -34,15 +34,29 @@ def edit_distance(
 
     Examples:
         >>> import jrnn
-        >>> jrnn.edit_distance([[1, 2, 3], [4, 5, 0]], [[1, 3], [4, 5]], a_lengths=[3, 2]).tolist()
+        >>> jrnn.edit_distance([[1, 2, 3], [4, 5, -1]], [[1, 3], [4, 5]]).tolist()
         [1, 0]
     """
     a = check_sequences("a", a)
     b = check_sequences("b", b, a.shape[:-1], like="a")
-    a_lengths, a_valid = check_lengths("a_lengths", a_lengths, a.shape, of="a")
-    b_lengths, b_valid = check_lengths("b_lengths", b_lengths, b.shape, of="b")
+    a_lengths, a_valid = _lengths("a", a, a_lengths)
+    b_lengths, b_valid = _lengths("b", b, b_lengths)
     distances = _distances(*_comparable(a, b), a_lengths, b_lengths)
     return _checks.spoil_rows(distances, all_valid(a_valid, b_valid))
+
+
+def _lengths(
+    name: str, entries: _checks.AnyArray, given: Integers | None
+) -> tuple[Array, Array | None]:
+    if given is None and jnp.issubdtype(entries.dtype, jnp.signedinteger):
+        return _up_to_the_last(entries != -1), None
+    return check_lengths(f"{name}_lengths", given, entries.shape, of=name)
+
+
+@jax.jit
+def _up_to_the_last(real: Array) -> Array:
+    counts = jnp.expand_dims(jnp.arange(real.shape[-1], dtype=jnp.int32) + 1, range(real.ndim - 1))
+    return jnp.where(real, counts, 0).max(axis=-1, initial=0)
 
 
 class _Symbols(NamedTuple):

@@ -29,15 +29,27 @@ def test_equals_the_table_either_way_round(pairs):
     assert jrnn.edit_distance(b, a, a_lengths=b_lengths, b_lengths=a_lengths).tolist() == expected
 
 
+@seeded
+@given(rows_of(9), rows_of(6))
+def test_without_lengths_a_decoders_padding_does_not_count(first, second):
+    a, b = ([*row[:length], *[-1] * (len(row) - length)] for row, length in (first, second))
+    expected = levenshtein(*(np.trim_zeros(np.array(row) + 1, "b") for row in (a, b)))
+    assert jrnn.edit_distance(a, b) == expected
+    assert jax.jit(jrnn.edit_distance)(np.int8(a), np.int32(b)) == expected
+
+
 @pytest.mark.parametrize(
     ("a", "b", "expected"),
     [
         (list(b"kitten"), list(b"sitting"), 3),
         ([], [1, 2], 2),
         ([], [], 0),
+        ([3, 1, -1, -1], [3, 2, 1, -1, -1, -1], 1),
+        (np.uint8([1, 255]), [1], 1),
+        ([1, 2**32 - 1], [1], 1),
         ([2**32 + 1], [1], 1),
-        (np.uint8([255]), np.int8([-1]), 1),
-        (np.uint64([2**64 - 1]), np.int64([-1]), 1),
+        (np.uint8([255]), np.int8([-1, 0]), 2),
+        (np.uint64([2**64 - 1]), np.int64([-1, 0]), 2),
         (np.uint64([2**63 - 1]), np.array([2**63 - 1], ">i8"), 0),
     ],
 )
