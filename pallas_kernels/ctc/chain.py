@@ -47,7 +47,7 @@ class Chain(WarpChain):
         half, block = split_index(block, tiling.blocks)
         self.row = row = Row(machine, problem, half >> 1)
         super().__init__(machine, tiling, half, block, row.labels)
-        self.backwards = (self.half & 1) == 1
+        self.backwards = machine.has_bit(self.half, 1)
 
         self._frames = jnp.where(self.backwards, row.frames - row.middle, row.middle)
         self._origin = row.start + jnp.where(self.backwards, jnp.maximum(row.frames - 1, 0), 0)

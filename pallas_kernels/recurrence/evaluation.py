@@ -121,6 +121,10 @@ class _Arithmetic:
                 return self.sigmoid(x)
             case "round", [x]:
                 return self.round(x, lax.RoundingMethod(node.parameter))
+            case "and" | "or", _ if node.dtype != BOOL:
+                masks = [each.operation == "constant" for each in node.operands]
+                pairs = zip(operands, masks, strict=True)
+                return _SIMPLE[node.operation](*(self.gpu.opaque(x) if m else x for x, m in pairs))
             case "max", [x, y]:
                 return self.gpu.maximum(x, y)
             case "min", [x, y]:

@@ -269,7 +269,7 @@ class ExactMatmul(TensorCoreMatmul):
         """Adds each row's sum over four lanes, halving at each turn the rows that a lane keeps."""
         sums = sums + [jnp.float32(0)] * (4 * self.rows_a_lane - len(sums))
         for bit in (2, 1):
-            upper, half = self.q & bit != 0, len(sums) // 2
+            upper, half = self.gpu.has_bit(self.q, bit), len(sums) // 2
             sums = [
                 jnp.where(upper, high, low)
                 + self.gpu.shuffle(jnp.where(upper, low, high), self.gpu.thread ^ bit)

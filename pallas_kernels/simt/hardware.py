@@ -107,6 +107,7 @@ class Hardware(Machine):
         [self.block] = ptx("mov.u32 $out, %ctaid.x;", [_WORD], pure=True)
         # The masks tell the compiler the ranges, so that it divides by shifting.
         self.thread, self.block = self.thread & 1023, self.block & (2**31 - 1)
+        [self._one] = ptx("mov.u32 $out, %nctaid.z;", [_WORD], pure=True)  # grids have one axis
         [self._shared] = ptx("cvt.u32.u64 $out, $base;", [_WORD], pure=True, base=shared.at(0))
 
     def _access(
@@ -317,6 +318,9 @@ class Hardware(Machine):
             f"setp.lt.and.u32 patient, polls, {self._grid.max_polls}, early; "
             "@patient bra again; @early trap; }"
         )
+
+    def opaque(self, mask: Index) -> Value:
+        return self._one * mask
 
     def mma(
         self, dtype: DTypeLike, a: Sequence[Value], b: Sequence[Value], c: Sequence[Value]

@@ -239,6 +239,18 @@ class Machine(abc.ABC):
     # Arithmetic
 
     @abc.abstractmethod
+    def opaque(self, mask: Index) -> Value:
+        """A constant that ptxas can't see. A mask that tests a bit must be one.
+
+        ptxas (12.9 to 13.5 at least) joins the tests of a word's bits into one `R2P` instruction,
+        which always writes bit k to predicate k. If the tests of two words are in use at once, it
+        may drop one of the first word's, and read the second word's bit in its place.
+        """
+
+    def has_bit(self, word: Value, mask: int) -> Value:
+        return word & self.opaque(mask) != 0
+
+    @abc.abstractmethod
     def mma(
         self, dtype: DTypeLike, a: Sequence[Value], b: Sequence[Value], c: Sequence[Value]
     ) -> list[Value]:

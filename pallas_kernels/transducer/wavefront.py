@@ -150,9 +150,9 @@ class _Strip:
             results = [jnp.where(real, result, 0.0) for result in results]
             return (kept, self._pass_on(step, time, passed)), results
 
-        steps = list(enumerate(_delayed(carry.last_read, read, self._lag)))
+        steps = list(enumerate(_delayed(machine, carry.last_read, read, self._lag)))
         (kept, passed), results = machine.unrolled(steps, run_step, (carry.kept, carry.passed))
-        level = _delayed(carry.last_results, results, _CHUNK - 1 - self._lag)
+        level = _delayed(machine, carry.last_results, results, _CHUNK - 1 - self._lag)
         self._write(first_step - (_CHUNK - 1), level)
         return _Carry(program.tidy(kept), program.tidy(passed), upcoming, read, results)
 
@@ -224,12 +224,12 @@ def _within(index: Value, size: Value | int) -> Value:
     return (index >= 0) & (index < size)
 
 
-def _delayed(last_chunk: list[Any], chunk: list[Any], delay: Value) -> list[Any]:
+def _delayed(machine: Machine, last_chunk: list[Any], chunk: list[Any], delay: Value) -> list[Any]:
     """For each step of a chunk, the item from `delay` steps earlier, which is under a chunk.
 
     Registers can't be indexed, so all items are shifted once for each bit of `delay`.
     """
     items = last_chunk[1:] + chunk
     for shift in 4, 2, 1:
-        items = select((delay & shift) != 0, items[:-shift], items[shift:])
+        items = select(machine.has_bit(delay, shift), items[:-shift], items[shift:])
     return items

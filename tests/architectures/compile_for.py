@@ -85,6 +85,17 @@ def recurrence(cell, batch, dtype):
     return jax.grad(loss), params, xs, lengths
 
 
+def two_steps_with_flags():
+    """A loop so short that it is unrolled, with a mask and resets."""
+    cell, flags = jrnn.ElmanCell(2), jax.ShapeDtypeStruct((2, 2), bool)
+    params = jax.eval_shape(lambda: cell.init(jax.random.key(0), 8, dtype="float16"))
+
+    def outputs(params, xs, mask, resets):
+        return jrnn.run(cell, params, xs, mask=mask, resets=resets, implementation="pallas")[1]
+
+    return outputs, params, jax.ShapeDtypeStruct((2, 2, 8), "float16"), flags, flags
+
+
 def ctc(labels, dtype):
     def loss(logits, labels):
         return jrnn.ctc_loss(logits, labels, implementation="pallas").sum()
@@ -132,6 +143,7 @@ def main(name):
         # Weights with no room on chip, and the hints that keep them in L2.
         with use_planner(functools.partial(fastest, kinds=(TeamSchedule,))):
             build("team streaming", *recurrence(jrnn.LSTMCell(1150), 80, dtypes[-1]))
+        build("flags", *two_steps_with_flags())
         # Reductions, and products without tensor cores.
         with jax.default_matmul_precision("highest"):
             cell = jrnn.GRUCell(128, reset_after=False, layer_norm=True)

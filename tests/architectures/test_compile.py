@@ -1,7 +1,7 @@
 """Every kernel compiles for every GPU, within its shared memory and with few registers spilled.
 
 Mosaic refuses a kernel that takes more shared memory than the GPU has, and ptxas an instruction
-that it lacks. The machine code is checked for a known fault of ptxas's own.
+that it lacks. The machine code is checked for two known faults of ptxas's own.
 """
 
 import re
@@ -20,6 +20,9 @@ USUALLY_SPILLED_BYTES = 256
 # A descriptor is a pair of registers that starts at an even one. Any other stops the kernel with an
 # illegal instruction, and ptxas 13.0 makes some for a `cp.async` with a cache policy.
 ILLEGAL_DESCRIPTOR = re.compile(r"\bdesc\[UR\d*[13579]\]")
+# This copies the low bits of a word to predicates. See `Machine.opaque`. Where it only restores
+# predicates that were saved, the kernel has a `P2R` too.
+JOINED_BIT_TESTS = re.compile(r"\bR2P\b")
 
 
 @pytest.mark.parametrize("name", GPUS)
@@ -35,6 +38,7 @@ def test_every_kernel_compiles(name):
     assert {case.split()[0] for case in reports} == {
         *schedules,
         "ctc",
+        "flags",
         "gate",
         "stages",
         "transducer",
@@ -46,3 +50,4 @@ def test_every_kernel_compiles(name):
         assert spilled <= MOST_SPILLED_BYTES.get(case, USUALLY_SPILLED_BYTES), case
         assert re.search(r"\bEXIT\b", report), f"{case} has no machine code"
         assert not ILLEGAL_DESCRIPTOR.findall(report), case
+        assert "P2R" in report or not JOINED_BIT_TESTS.search(report), case

@@ -44,7 +44,7 @@ def test_threads_take_their_own_branches_and_warps_their_own_loops():
     def kernel(gpu, *_):
         total = gpu.loop(gpu.thread >> 5, lambda step, total: total + step + 1, 0)
         never = gpu.when(gpu.thread < 0, lambda: gpu.load(Shared(-1))[0])
-        return gpu.when(gpu.thread & 1 == 1, lambda: total + never, -1)
+        return gpu.when(gpu.has_bit(gpu.thread, 1), lambda: total + never, -1)
 
     assert_array_equal(
         simulate(kernel), np.where(THREAD % 2, np.take([0, 1, 3, 6], THREAD // 32), -1)
@@ -68,6 +68,26 @@ def test_arithmetic_is_jax_s(function):
 
     with jax.numpy_dtype_promotion("standard"):
         assert_array_equal(simulate(kernel), jax.jit(function)(NUMBERS))
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        lambda gpu, *_: gpu.multiply_add(jnp.float32(1), gpu.thread, 0.0),
+        lambda gpu, *_: gpu.multiply_add(jnp.float32(1), 2, 0.0),
+        lambda gpu, *_: gpu.function("exp", gpu.thread),
+        lambda gpu, *_: gpu.pack([gpu.thread] * 2, "bfloat16")[0],
+        lambda gpu, *_: gpu.store(Shared(), [jnp.float32(1)]),
+        lambda gpu, *_: gpu.store(Shared(), [gpu.thread > 0]),
+    ],
+)
+def test_an_operand_of_the_wrong_type_is_refused(kernel):
+    with pytest.raises(TypeError, match=r"gives \w+ to \w+, which takes"):
+        simulate(kernel)
+
+
+def test_a_bit_test_that_ptxas_may_miscompile_is_refused():
+    assert_fault(lambda gpu, *_: jnp.where(gpu.thread & 2 != 0, 1, 0), "constant mask")
 
 
 def test_mma_multiplies_the_fragments_that_it_documents():

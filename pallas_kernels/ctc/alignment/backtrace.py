@@ -98,7 +98,7 @@ def _step_back(
     [repeats] = machine.load(memory["repeats"] + below)
 
     on_label = place.on_label == 1
-    arrived = on_label & (own & INTO_LABEL == 0)
+    arrived = on_label & ~machine.has_bit(own, INTO_LABEL)
     from_label = jnp.where(arrived, lower & ~repeats, own) & INTO_BLANK
     spelled = first + jnp.where(arrived, below, here)
     return Place(spelled, jnp.where(on_label & ~arrived, 1, from_label))

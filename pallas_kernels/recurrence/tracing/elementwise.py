@@ -143,8 +143,12 @@ def cast(before: np.dtype, after: np.dtype) -> Elementwise:
     return Elementwise.of(lambda x: x.astype(after), [jax.ShapeDtypeStruct((), before)], [False])
 
 
-def product() -> Elementwise:
-    return Elementwise.of(jnp.multiply, [jax.ShapeDtypeStruct((), FLOAT)] * 2, [True, True])
+def product(dtypes: Sequence[np.dtype]) -> Elementwise:
+    types, moving = (
+        [jax.ShapeDtypeStruct((), each) for each in dtypes],
+        [d == FLOAT for d in dtypes],
+    )
+    return Elementwise.of(lambda x, y: x.astype(FLOAT) * y.astype(FLOAT), types, moving)
 
 
 class Kind(enum.Enum):

@@ -306,7 +306,8 @@ class _Reader:
         operands = [dot.by_block(self._array(dot.operand)) for dot in (left, right)]
         if any(len(each) != _size(equation.outvars[0]) for each in operands):
             raise NotFusableError("uses `dot_general` with a matrix that differs from row to row")
-        terms = self._apply(elementwise.product(), [each.ravel() for each in operands], FLOAT)
+        types = [node_type(atom.aval.dtype) for atom in equation.invars]
+        terms = self._apply(elementwise.product(types), [x.ravel() for x in operands], FLOAT)
         return self._reduce("reduce_sum", terms.reshape(operands[0].shape), FLOAT)
 
     def _can_project(self, source: Any) -> bool:

@@ -49,6 +49,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 
 def translate(jaxpr: Any) -> Callable[..., list[Any]]:
     """`program(threads, *constants, *arguments) -> results`."""
+    _refuse_bit_tests(jaxpr)
     slots: dict[int, int] = {}
     initial: list[Any] = []
 
@@ -83,6 +84,19 @@ def translate(jaxpr: Any) -> Callable[..., list[Any]]:
         return [values[index] for index in outputs]
 
     return program
+
+
+def _refuse_bit_tests(jaxpr: Any) -> None:
+    """The simulator runs a kernel as it is written, so it must refuse what ptxas miscompiles."""
+    masked = set()
+    for equation in jaxpr.eqns:
+        name, operands = equation.primitive.name, equation.invars
+        literals = [atom.val for atom in operands if isinstance(atom, Literal)]
+        if name == "and" and equation.outvars[0].aval.dtype == np.int32:
+            if any(int(mask).bit_count() == 1 for mask in literals):
+                masked.add(id(equation.outvars[0]))
+        elif name in ("eq", "ne") and literals and not masked.isdisjoint(map(id, operands)):
+            raise ValueError("A kernel tests a bit with a constant mask. Use `Machine.has_bit`.")
 
 
 def _step(equation: Any) -> Callable[..., Any]:

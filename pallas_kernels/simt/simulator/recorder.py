@@ -69,6 +69,13 @@ class Recorder(Machine):
         if not available:
             raise ValueError(f"{self._grid.name} uses {instruction}, which {self.target} lacks.")
 
+    def _expect(self, like: np.generic, instruction: str, *operands: Any) -> None:
+        """A GPU takes a register's bits as they are, where NumPy would convert their value."""
+        for dtype in {jax.typeof(operand).dtype for operand in jax.tree.leaves(operands)}:
+            if dtype != like.dtype:
+                name = self._grid.name
+                raise TypeError(f"{name} gives {dtype} to {instruction}, which takes {like.dtype}.")
+
     def loop(self, steps: Index, body: Callable[[Value, Carry], Carry], carry: Carry) -> Carry:
         carry = _typed(carry)
         return _emit(Threads.loop, carry, steps, _trace(body, _WORD, carry)[0], carry)
@@ -103,15 +110,18 @@ class Recorder(Machine):
     def store(
         self, target: Global | Shared, words: Sequence[Value], where: Condition = True
     ) -> None:
+        self._expect(_WORD, "store", words)
         _emit(Threads.store, None, _address(target), words, where)
 
     def load_half(self, source: Global, where: Condition = True) -> Value:
         return _emit(Threads.load_half, _WORD, _address(source), where)
 
     def store_half(self, target: Global, word: Value, where: Condition = True) -> None:
+        self._expect(_WORD, "store_half", word)
         _emit(Threads.store_half, None, _address(target), word, where)
 
     def accumulate(self, target: Shared, amount: Value, where: Condition = True) -> None:
+        self._expect(_WORD, "accumulate", amount)
         _emit(Threads.accumulate, None, _address(target), amount, where)
 
     def copy_async(
@@ -126,6 +136,7 @@ class Recorder(Machine):
         _emit(Threads.wait_for_copies, None, pending)
 
     def shuffle(self, value: Value, lane: Index) -> Value:
+        self._expect(_WORD, "shuffle", lane)
         return _emit(Threads.shuffle, value, value, lane)
 
     def sync_warp(self) -> None:
@@ -152,6 +163,7 @@ class Recorder(Machine):
     def st_async(
         self, peer: Index, target: Shared, words: Sequence[Value], barrier: Shared
     ) -> None:
+        self._expect(_WORD, "st_async", peer, words)
         _emit(Threads.st_async, None, peer, _address(target), words, _address(barrier))
 
     def bulk_copy(
@@ -177,38 +189,50 @@ class Recorder(Machine):
         addresses = [_address(source) for source in sources]
         return _emit(Threads.poll_packets, [_WORD] * 4 * len(sources), addresses, tag)
 
+    def opaque(self, mask: Index) -> Value:
+        return _emit(lambda _, mask: np.int32(mask), _WORD, mask)
+
     def mma(
         self, dtype: DTypeLike, a: Sequence[Value], b: Sequence[Value], c: Sequence[Value]
     ) -> list[Value]:
         self._require(self.target.multiplies(dtype), f"mma on {np.dtype(dtype)}")
+        self._expect(_WORD, "mma", a, b)
+        self._expect(_FLOAT, "mma", c)
         return _emit(Threads.mma, [_FLOAT] * 4, np.dtype(dtype), a, b, c)
 
     def warpgroup_mma(
         self, dtype: DTypeLike, a: Sequence[Sequence[Value]], b: Shared, c: Sequence[Value]
     ) -> list[Value]:
         self._require(self.target.has(Feature.WARPGROUP_MMA), "warpgroup_mma")
+        self._expect(_WORD, "warpgroup_mma", a)
+        self._expect(_FLOAT, "warpgroup_mma", c)
         operands = np.dtype(dtype), a, _address(b), c, self._copy
         return _emit(Threads.warpgroup_mma, [_FLOAT] * len(c), *operands)
 
     def round_to_tf32(self, words: Sequence[Value]) -> list[Value]:
         self._require(self.target.has(Feature.TF32), "round_to_tf32")
+        self._expect(_WORD, "round_to_tf32", words)
         return list(words)
 
     def multiply_add(
         self, a: Value, b: Value | float, c: Value | float, *, saturate: bool = False
     ) -> Value:
+        self._expect(_FLOAT, "multiply_add", a, b, c)
         return _emit(Threads.multiply_add, _FLOAT, a, b, c, saturate)
 
     def approximate(self, name: str, x: Value) -> Value:
         return self.function(name, x)
 
     def function(self, name: str, *operands: Value) -> Value:
+        self._expect(_FLOAT, name, operands)
         return _emit(Threads.function, _FLOAT, name, *operands)
 
     def _pack_pair(self, low: Value, high: Value, dtype: np.dtype) -> Value:
+        self._expect(_FLOAT, "pack", low, high)
         return _emit(Threads.pack_pair, _WORD, low, high, dtype)
 
     def _unpack_pair(self, word: Value, dtype: np.dtype) -> list[Value]:
+        self._expect(_WORD, "unpack", word)
         return _emit(Threads.unpack_pair, [_FLOAT] * 2, word, dtype)
 
 
