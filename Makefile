@@ -22,7 +22,7 @@ pip = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check --pref
 install = $(if $(UV),$(UV) pip install --quiet --python $(@D),$(pip))
 pytest = $(<D)/bin/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
-.PHONY: help demo test test-peers test-gpu sanitize test-architectures docs lint clean
+.PHONY: help demo test test-peers gate test-gpu sanitize test-architectures replay docs lint clean
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' Makefile
@@ -35,6 +35,9 @@ test: $(VENVS)/test/ready ## run the tests on the CPU
 
 test-peers: $(VENVS)/peers/ready ## compare with PyTorch, Keras and onnxruntime
 	$(pytest) tests/peers $(ARGS)
+
+gate: $(VENVS)/test/ready ## check random layers and steps on a GPU, after any change to a kernel
+	$(pytest) --gpu tests/kernels/test_gate.py $(ARGS)
 
 test-gpu: $(VENVS)/test/ready ## run the tests on a GPU, and fail without one
 	$(pytest) --gpu $(ARGS)
@@ -49,6 +52,9 @@ sanitize: $(VENVS)/test/ready ## run the schedules' tests on a GPU under compute
 
 test-architectures: $(VENVS)/architectures/ready ## compile the kernels for every GPU, with no GPU
 	$(pytest) tests/architectures $(ARGS)
+
+replay: $(VENVS)/architectures/ready ## compare the kernels of two commits, with no GPU
+	$(<D)/bin/python tests/architectures/replay.py $(ARGS)
 
 docs: $(VENVS)/docs/ready ## build the documentation into site/
 	PATH="$(abspath $(<D))/bin:$$PATH" zensical build --strict --clean

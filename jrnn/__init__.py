@@ -71,7 +71,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _typing.Any:
-    """Imports these modules on first use, so that `import jrnn` doesn't import Flax."""
+    """Imports these modules on first use, since NNX is slow to import."""
     if name in ("interop", "linen", "nnx"):
         return _importlib.import_module(f"jrnn.{name}")
     raise AttributeError(f"module 'jrnn' has no attribute {name!r}")

@@ -1,18 +1,22 @@
 """`python -m jrnn` describes the machine, and fails if a kernel disagrees with scan."""
 
+import re
 import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 import jrnn
 from jrnn import __main__ as command
 from jrnn import _self_check
+from jrnn._self_check._cases import UNROLLED
 from pallas_kernels import transducer
 from pallas_kernels.ctc import alignment
 from pallas_kernels.recurrence import schedules
 from pallas_kernels.recurrence.matmul import TensorCoreMatmul
+from pallas_kernels.simt.simulator.recorder import Recorder
 from tests.docs.samples import ROOT
 
 
@@ -22,6 +26,7 @@ def main(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["jrnn"])
     monkeypatch.setattr(_self_check, "BATCH", 3)
     monkeypatch.setattr(_self_check, "STEPS", 4)
+    monkeypatch.setattr(_self_check, "CASES", [])
     small = {name: (min(size, 32), dtype) for name, (size, dtype) in _self_check.LAYERS.items()}
     monkeypatch.setattr(_self_check, "LAYERS", small | {"team": (128, "bfloat16")})
     return lambda: (command.main(), capsys.readouterr().out)
@@ -42,6 +47,20 @@ def test_it_checks_each_schedule_that_the_gpu_has(main, kernels):
         status, output = main()
     assert (status, output.count("times scan's speed")) == (0, 9), output
     assert output.count("not used on this GPU") == 1
+
+
+@pytest.mark.slow
+def test_a_wrong_mask_fails_one_of_its_random_problems(main, kernels, monkeypatch):
+    monkeypatch.setattr(Recorder, "opaque", lambda self, mask: jnp.int32(3) + 0 * self.thread)
+    monkeypatch.setattr(_self_check, "SCHEDULES", [])
+    monkeypatch.setattr(_self_check, "CASES", UNROLLED[-1:])
+    jax.clear_caches()  # of traces with the right masks
+    try:
+        status, output = main()
+    finally:
+        jax.clear_caches()
+    assert status == 1
+    assert re.search("ElmanCell.*MISMATCH", output), output
 
 
 @pytest.mark.slow

@@ -1,4 +1,7 @@
-"""Compares each schedule of the recurrence, the losses and alignment with scan on this machine."""
+"""Compares each schedule of the recurrence, the losses and alignment with scan on this machine.
+
+`_gate` does so for the random problems of `_cases`, which `make gate` takes many more of.
+"""
 
 import functools
 import timeit
@@ -11,6 +14,8 @@ import numpy as np
 
 import jrnn
 from jrnn._dispatch import Implementation
+from jrnn._self_check import _cases, _gate
+from jrnn._self_check._errors import TOLERANCES, worst_error
 from pallas_kernels import current_target
 from pallas_kernels.recurrence.planner import NoScheduleError, fastest, use_planner
 from pallas_kernels.recurrence.schedules import SCHEDULES
@@ -27,8 +32,8 @@ LAYERS = {
     "team": (512, "bfloat16"),
     "step": (256, "float32"),
 }
-# For the worst step of the worst row, where both sides round.
-_TOLERANCES = {"float32": 2e-2, "float16": 2e-2, "bfloat16": 1e-1, "loss": 1e-3, "path": 0.0}
+_TOLERANCES = TOLERANCES | {"loss": 1e-3, "path": 0.0}
+CASES = [_cases.UNROLLED[-1], *map(_cases.draw, (9, 27))]
 
 
 class Outcome(NamedTuple):
@@ -49,6 +54,9 @@ def checks() -> Iterator[tuple[str, Callable[[], Outcome]]]:
                 return _compare(on_kernel, lambda: lstm(hidden, dtype, "scan"), _TOLERANCES[dtype])
 
         yield f"{kind.name} schedule, LSTM({hidden}), {dtype}", check
+    for case in CASES:
+        name = f"{type(case.cell).__name__}, {case.steps} steps, {case.products}"
+        yield name, functools.partial(_check_case, case)
     for name, call, tolerance in [
         ("CTC loss", _ctc, _TOLERANCES["loss"]),
         ("CTC alignment", _alignment, _TOLERANCES["path"]),
@@ -56,6 +64,14 @@ def checks() -> Iterator[tuple[str, Callable[[], Outcome]]]:
     ]:
         on_kernel, on_scan = functools.partial(call, "pallas"), functools.partial(call, "scan")
         yield name, functools.partial(_compare, on_kernel, on_scan, tolerance)
+
+
+def _check_case(case: _cases.Case) -> Outcome:
+    try:
+        comparison = _gate.compare(case)
+    except Exception as failure:
+        return _failed(failure)
+    return _judge(max(comparison.errors.values()), comparison.tolerance)
 
 
 def _lstm(hidden: int, dtype: str, implementation: Implementation) -> Callable[[], Any]:
@@ -115,23 +131,25 @@ def _compare(on_kernel: Callable[[], Any], on_scan: Callable[[], Any], tolerance
     """Each argument compiles a call that returns values, and any gradients."""
     try:
         calls = on_kernel(), on_scan()
-        errors = jax.tree.map(_worst_error, *(call() for call in calls))
+        errors = jax.tree.map(worst_error, *(call() for call in calls))
         kernel_time, scan_time = map(_seconds, calls)
     except NoScheduleError:
         return Outcome(True, "not used on this GPU")
-    except Exception as failure:  # the other checks belong in the report too
-        return Outcome(False, f"FAILED: {type(failure).__name__}: {failure}")
-    error = np.max(jax.tree.leaves(errors))
+    except Exception as failure:
+        return _failed(failure)
+    speed = f", {scan_time / kernel_time:.1f} times scan's speed"
+    return _judge(max(jax.tree.leaves(errors)), tolerance, speed)
+
+
+def _failed(failure: Exception) -> Outcome:
+    """An error is reported and not raised, since the other checks belong in the report too."""
+    return Outcome(False, f"FAILED: {type(failure).__name__}: {failure}")
+
+
+def _judge(error: float, tolerance: float, remark: str = "") -> Outcome:
     if not error <= tolerance:
         return Outcome(False, f"MISMATCH: error {error:.0e}, over {tolerance:.0e}")
-    return Outcome(True, f"ok, error {error:.0e}, {scan_time / kernel_time:.1f} times scan's speed")
-
-
-def _worst_error(actual: jax.Array, expected: jax.Array) -> float:
-    """The largest error of a vector along the last axis, against its size or the usual size."""
-    ours, theirs = (np.asarray(each).astype(np.float64) for each in (actual, expected))
-    errors, sizes = (np.linalg.norm(each, axis=-1) for each in (ours - theirs, theirs))
-    return np.max(errors / np.maximum(sizes, np.sqrt(np.mean(sizes**2))))
+    return Outcome(True, f"ok, error {error:.0e}{remark}")
 
 
 def _seconds(call: Callable[[], Any]) -> float:

@@ -1,0 +1,58 @@
+"""`make gate`: random layers and random steps on every schedule, against a plain `lax.scan`."""
+
+import itertools
+
+import pytest
+
+import jrnn
+from jrnn._self_check._cases import UNITS, UNROLLED, draw
+from jrnn._self_check._gate import compare
+from jrnn._self_check._random_steps import RandomCell
+from pallas_kernels import current_target
+from pallas_kernels.recurrence.schedules import SCHEDULES
+from tests.promotion import default_promotion
+
+SEEDS = range(182)
+
+
+def on_the_simulator_too(seed):
+    marks = () if seed < 2 else pytest.mark.slow if seed < 21 else pytest.mark.gpu
+    return pytest.param(draw(seed), marks=marks, id=str(seed))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *map(on_the_simulator_too, SEEDS),
+        *(
+            pytest.param(case, marks=pytest.mark.gpu, id=f"unrolled-{index}")
+            for index, case in enumerate(UNROLLED)
+        ),
+    ],
+)
+def test_a_case_equals_a_plain_scan(kernels, case, record_property):
+    with default_promotion():
+        comparison = compare(case)
+    record_property(
+        "share of the tolerance", max(comparison.errors.values()) / comparison.tolerance
+    )
+    assert not comparison.mismatches, case
+    # Some schedules have no tiling for some steps, for exact products, or on some GPUs.
+    if type(case.cell) in (jrnn.ElmanCell, jrnn.GRUCell) and current_target().max_cluster > 1:
+        assert case.schedule in comparison.schedules or case.products == "exact", case
+
+
+def test_the_seeds_cover_each_schedule_with_each_type_and_length():
+    cases = list(map(draw, SEEDS))
+    assert set(UNITS) == {kind.name for kind in SCHEDULES}
+
+    def with_each_schedule(describe, expected):
+        found = {(case.schedule, describe(case)) for case in cases}
+        assert found >= set(itertools.product(UNITS, expected))
+
+    with_each_schedule(lambda case: case.products, ["float32", "bfloat16", "float16", "exact"])
+    with_each_schedule(lambda case: case.steps, [*range(1, 10), 150])
+    with_each_schedule(lambda case: case.timeline, [(), ("mask", "resets")])
+    with_each_schedule(lambda case: case.infinite, [False, True])
+    with_each_schedule(lambda case: isinstance(case.cell, RandomCell), [False, True])
+    assert {case.timeline for case in cases} >= {("mask",), ("resets",), ("lengths",)}
