@@ -23,9 +23,9 @@ from step_jobs import CELLS
 
 import jrnn
 from pallas_kernels import simulate
-from pallas_kernels.recurrence.config import Config
 from pallas_kernels.recurrence.planner import use_planner
-from pallas_kernels.recurrence.problem import Problem
+from pallas_kernels.recurrence.planning.config import Config
+from pallas_kernels.recurrence.planning.problem import Problem
 from pallas_kernels.recurrence.schedules import SCHEDULES, Schedule, StepSchedule
 from pallas_kernels.recurrence.schedules.base import Arrays, Call
 from pallas_kernels.target import TARGETS, pin_target
@@ -114,7 +114,7 @@ def worth_timing(problem: Problem) -> Iterator[Schedule]:
         for each in candidates:
             config, is_step = each.config, each.name == "step"
             if each.nanoseconds() < limit and not (is_step and problem.batch > _LARGEST_STEP_BATCH):
-                outline = config.blocks, config.rows, config.turns, config.team
+                outline = config.blocks, config.rows, config.row_sets, config.team
                 best.setdefault((*outline, config.by_warpgroups), each)
         yield from itertools.islice(best.values(), _MOST_CONFIGS)
 

@@ -12,7 +12,7 @@ from step_cases import Acting, Case
 
 import jrnn
 from pallas_kernels.recurrence.planner import fastest, use_planner
-from pallas_kernels.recurrence.problem import Problem
+from pallas_kernels.recurrence.planning.problem import Problem
 from pallas_kernels.recurrence.schedules import Schedule
 
 # Each cell, for a shape.
@@ -90,7 +90,7 @@ def _compile(case: Case, implementation: str | None) -> tuple[Any, list[Schedule
     chosen = {}
 
     def planner(problem: Problem) -> Schedule:
-        if problem.sets == case.seeds:  # `vmap` first traces one set, which is never run
+        if problem.weight_sets == case.seeds:  # `vmap` first traces one set, which is never run
             chosen[problem] = fastest(problem)
         return fastest(problem)
 

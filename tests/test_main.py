@@ -15,7 +15,7 @@ from jrnn._self_check._cases import UNROLLED
 from pallas_kernels import transducer
 from pallas_kernels.ctc import alignment
 from pallas_kernels.recurrence import schedules
-from pallas_kernels.recurrence.matmul import TensorCoreMatmul
+from pallas_kernels.recurrence.codegen.matmul import TensorCoreMatmul
 from pallas_kernels.simt.simulator.recorder import Recorder
 from tests.docs.samples import ROOT
 

@@ -14,7 +14,7 @@ from jrnn._self_check._cases import Case
 from jrnn._self_check._errors import TOLERANCES, worst_error
 from pallas_kernels import current_target
 from pallas_kernels.recurrence.planner import fastest, use_planner
-from pallas_kernels.recurrence.problem import Problem
+from pallas_kernels.recurrence.planning.problem import Problem
 from pallas_kernels.recurrence.schedules import SCHEDULES, Schedule
 
 Arguments = dict[str, Any]

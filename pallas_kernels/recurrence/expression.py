@@ -18,7 +18,7 @@ ROW = 0
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 CASTS = {"convert_element_type", "bitcast_convert_type"}
 # Over a row. "spread" is the sum of the squared distances from the mean.
-REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min", "reduce_spread"}
+REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min", "reduce_deviations"}
 _STEPS = {*COMPARISONS, "is_finite", "sign", "floor", "ceil", "round"}  # the value jumps
 _KINKS = {"max", "min", "clamp", "abs"}  # the slope jumps
 # A sigmoid made from tanh is off by up to 1e-5 however small it is, which these would magnify.
@@ -134,9 +134,9 @@ def reduce(operation: str, operands: Sequence[Node], widths: Sequence[int]) -> N
     return make_node(operation, operands[0].dtype, operands, tuple(widths), ROW)
 
 
-def spread_beside(total: Node) -> Node:
+def deviations_of(total: Node) -> Node:
     """The spread of the units that a sum adds up."""
-    return reduce("reduce_spread", total.operands, total.parameter)
+    return reduce("reduce_deviations", total.operands, total.parameter)
 
 
 def ancestors(outputs: Iterable[Node], known: Iterable[Node] = ()) -> list[Node]:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import block_diag
 
-from pallas_kernels.recurrence.columns import places_of, take, to_columns
 from pallas_kernels.recurrence.expression import FLOAT
+from pallas_kernels.recurrence.host.columns import places_of, take, to_columns
 from pallas_kernels.recurrence.passes import Passes, operand_name
 from pallas_kernels.recurrence.tracing.entries import Matmul
 from pallas_kernels.recurrence.tracing.jaxprs import Varies

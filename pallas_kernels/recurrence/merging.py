@@ -14,8 +14,8 @@ from pallas_kernels.recurrence.expression import (
     ancestors,
     apply,
     constant,
+    deviations_of,
     reduce,
-    spread_beside,
     squared,
     with_operands,
 )
@@ -80,10 +80,10 @@ def _sum_of_squares(total: Node) -> Node:
     ):
         return total
     if _is_mean(centre, xs, widths):
-        return spread_beside(centre.operands[0])
+        return deviations_of(centre.operands[0])
     plain = reduce("reduce_sum", xs, widths)
     distance = apply("square", apply("sub", _mean(plain), centre))
-    return apply("add", spread_beside(plain), apply("mul", constant(sum(widths)), distance))
+    return apply("add", deviations_of(plain), apply("mul", constant(sum(widths)), distance))
 
 
 def _uncentred(terms: Terms, widths: Sequence[int]) -> Terms | None:

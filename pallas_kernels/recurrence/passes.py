@@ -123,7 +123,7 @@ class Passes:
             next_carries=next_carries,
             results=results,
             totals=[],
-            spent=frozenset(projections.difference(self.saved if saved else ())),
+            overwritable=frozenset(projections.difference(self.saved if saved else ())),
             alignment=self.alignment,
             precise_math=self._precise_math,
             branches=self._branches,
@@ -186,7 +186,7 @@ class Passes:
             next_carries=next_carries,
             results=results,
             totals=totals,
-            spent=frozenset(self.saved) - kept_by_xla,
+            overwritable=frozenset(self.saved) - kept_by_xla,
         )
 
     @cached_property

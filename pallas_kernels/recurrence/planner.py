@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 
 import jax
 
-from pallas_kernels.recurrence.problem import Problem
+from pallas_kernels.recurrence.planning.problem import Problem
 from pallas_kernels.recurrence.schedules import SCHEDULES, Schedule
 
 Planner = Callable[[Problem], Schedule]

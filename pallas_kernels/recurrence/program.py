@@ -17,8 +17,8 @@ from pallas_kernels.recurrence.expression import (
     Node,
     ancestors,
     dependents,
+    deviations_of,
     frontier,
-    spread_beside,
 )
 
 _ALIGN_FROM = 128
@@ -37,7 +37,7 @@ def padded_width(width: int, alignment: int) -> int:
 class Port:
     """An array in global memory, whose last axis has these slices for each side in turn.
 
-    A *side* is one direction of one head. With `sides_first`, the array is `[sides, B, ...]`
+    A *side* is one direction of one head. With `heads_first`, the array is `[heads, B, ...]`
     instead. Integers and booleans are stored as int32.
     """
 
@@ -45,7 +45,7 @@ class Port:
     dtype: np.dtype
     widths: tuple[int, ...]
     nodes: tuple[Node, ...]
-    sides_first: bool = False
+    heads_first: bool = False
 
     def with_nodes(self, nodes: Iterable[Node]) -> "Port":
         return dataclasses.replace(self, nodes=tuple(nodes))
@@ -93,7 +93,7 @@ class Stage(NamedTuple):
     def implied_sums(self) -> dict[Node, Node]:
         """For some spreads, the sum of the same units, which comes with it at no cost."""
         sums = [node for node in self.reductions if node.operation == "reduce_sum"]
-        return {spread_beside(n): n for n in sums if spread_beside(n) in self.reductions}
+        return {deviations_of(n): n for n in sums if deviations_of(n) in self.reductions}
 
     @property
     def sent_reductions(self) -> list[Node]:
@@ -113,7 +113,7 @@ class Program:
         next_carries: What it leaves for the next step, and the last for the caller.
         results: `[B, T, ...]`, written a step at a time.
         totals: Summed over the steps, and over some of the rows. The caller sums over the rest.
-        spent: The names of the streams that the caller has no more use for.
+        overwritable: The names of the streams that the caller has no more use for.
         alignment: The number of elements in 16 bytes, of the narrowest type that XLA multiplies.
         precise_math: Whether tanh and the sigmoid have float32's relative accuracy.
         branches: Whether the step or its derivative jumps. If so, the backward pass must compute
@@ -128,7 +128,7 @@ class Program:
     next_carries: Sequence[Port]
     results: Sequence[Port]
     totals: Sequence[Port]
-    spent: frozenset[str]
+    overwritable: frozenset[str]
     alignment: int
     precise_math: bool
     branches: bool
@@ -217,7 +217,7 @@ class Program:
 
     @cached_property
     def in_place(self) -> dict[str, str]:
-        """For some results, the spent stream that they are written over.
+        """For some results, the overwritable stream that they are written over.
 
         Each slice is computed from the one that it replaces, so it is never written too early.
         """
@@ -225,7 +225,7 @@ class Program:
         for result in self.results:
             for stream in self.streams:
                 if (
-                    stream.name in self.spent.difference(found.values())
+                    stream.name in self.overwritable.difference(found.values())
                     and (stream.dtype, stream.widths) == (result.dtype, result.widths)
                     and all(map(self._replaces, result.nodes, stream.nodes))
                 ):

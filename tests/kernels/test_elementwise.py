@@ -7,7 +7,7 @@ import pytest
 from jax import nn
 
 import pallas_kernels
-from pallas_kernels.recurrence.evaluation import evaluate
+from pallas_kernels.recurrence.codegen.arithmetic import evaluate
 from pallas_kernels.recurrence.expression import (
     ROW,
     ancestors,

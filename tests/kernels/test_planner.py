@@ -6,10 +6,10 @@ import itertools
 import numpy as np
 import pytest
 
-from pallas_kernels.recurrence.config import Config
 from pallas_kernels.recurrence.expression import FLOAT, Product
 from pallas_kernels.recurrence.planner import choose_schedule, use_planner
-from pallas_kernels.recurrence.problem import Problem, StageShape
+from pallas_kernels.recurrence.planning.config import Config
+from pallas_kernels.recurrence.planning.problem import Problem, StageShape
 from pallas_kernels.recurrence.schedules import SCHEDULES, BlockSchedule, ClusterSchedule
 from pallas_kernels.target import GPUS, TARGETS, Feature, Target
 
@@ -22,9 +22,9 @@ def problem(batch, hidden, dtype="bfloat16", backward=False, gates=4, gpu="H100"
     product = Product("recurrent", (hidden,), (hidden,) * gates, np.dtype(dtype))
     return Problem(
         backward=backward,
-        sets=1,
+        weight_sets=1,
         batch=batch,
-        sides=1,
+        heads=1,
         widths=(hidden,),
         stages=(StageShape((product.transpose() if backward else product,)),),
         alignment=16 // product.dtype.itemsize,
@@ -70,9 +70,9 @@ def random_problem(seed):
     stages = tuple(stage(backward) for _ in range(up_to(5) if seed % 10 else 0))
     return Problem(
         backward=backward,
-        sets=sometimes(up_to(2048), 1),
+        weight_sets=sometimes(up_to(2048), 1),
         batch=up_to(sometimes(20_000, 64)),
-        sides=up_to(2) * sometimes(up_to(16), 1),  # directions times heads
+        heads=up_to(2) * sometimes(up_to(16), 1),  # directions times heads
         widths=tuple(widths),
         stages=stages or (StageShape(),),
         alignment=16 // dtype.itemsize,
@@ -94,7 +94,9 @@ def test_any_problem_soon_gets_a_schedule_that_fits_and_is_resident(seeds, monke
         assert len(tried) <= MOST_TILINGS, each
         config, grid = schedule.config, schedule.grid
         assert config.blocks * config.unit_tiles * 16 >= each.width, schedule
-        assert grid.blocks * config.rows >= config.blocks * each.sets * each.batch * each.sides
+        assert (
+            grid.blocks * config.rows >= config.blocks * each.weight_sets * each.batch * each.heads
+        )
         assert 4 * grid.shared_words < target.shared_bytes, schedule
         assert grid.threads * 255 <= 65536, schedule  # so a block fits on an SM
         assert grid.cluster <= (min(16, target.sms) if target.has(Feature.CLUSTERS) else 1), (

@@ -9,9 +9,9 @@ import pytest
 
 import jrnn
 from jrnn import _platform
-from pallas_kernels.recurrence.clock import FEWEST_TO_SKIP
-from pallas_kernels.recurrence.config import Config
+from pallas_kernels.recurrence.codegen.step_range import FEWEST_TO_SKIP
 from pallas_kernels.recurrence.planner import use_planner
+from pallas_kernels.recurrence.planning.config import Config
 from pallas_kernels.recurrence.schedules import SCHEDULES
 from pallas_kernels.target import TARGETS, Feature, current_target, pin_target
 from tests.recurrence.helpers import (
@@ -62,12 +62,12 @@ NAMED_FIELDS = {
     "thread": {"tile_pairs": 1},
     "thread pair": {"tile_pairs": 1},
     "team": {"team": 2, "streamed": 1},
-    "team in turns": {"team": 3, "turns": 2, "streamed": 2},
-    "team of one": {"team": 1, "turns": 2},
-    "team with reductions": {"team": 2, "turns": 2, "streamed": 3},
+    "team in turns": {"team": 3, "row_sets": 2, "streamed": 2},
+    "team of one": {"team": 1, "row_sets": 2},
+    "team with reductions": {"team": 2, "row_sets": 2, "streamed": 3},
     "team of warpgroups": {"team": 1, "streamed": 2, "by_warpgroups": True},
-    "team of warpgroups in turns": {"team": 3, "turns": 2, "by_warpgroups": True},
-    "team of warpgroups with spare warps": {"team": 2, "turns": 2, "by_warpgroups": True},
+    "team of warpgroups in turns": {"team": 3, "row_sets": 2, "by_warpgroups": True},
+    "team of warpgroups with spare warps": {"team": 2, "row_sets": 2, "by_warpgroups": True},
 }
 
 
@@ -171,7 +171,7 @@ def test_each_schedule_equals_scan_with_other_instructions(kernels, gpu, name):
     ],
 )
 def test_blocks_that_skip_padding_equal_scan(kernels, name):
-    """Rows are padded on the right, on the left, on both sides, or are all padding."""
+    """Rows are padded on the right, on the left, on both heads, or are all padding."""
     layer, batch, dtype, fields = FORCED[name]
     arguments, _ = random_problem(layer, batch, FEWEST_TO_SKIP, 3, dtype, kinds=())
     spans = np.resize([(3, 9), (2, 5), (0, 0), (0, 0), (0, 4), (27, 32), (6, 7)], (batch, 2))

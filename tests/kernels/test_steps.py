@@ -289,7 +289,7 @@ def test_many_sets_of_weights_are_one_launch(kernels, layer, schedule):
     xs, lengths, launched = normal(3, 5, 4, 3), np.int32([4, 0, 3, 1, 4]), []
 
     def planner(problem):
-        launched.append(problem.sets)
+        launched.append(problem.weight_sets)
         return planner_for(schedule)(problem)
 
     def train(implementation, params, xs):

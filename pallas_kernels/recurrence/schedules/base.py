@@ -7,8 +7,8 @@ from typing import ClassVar, NamedTuple, Self
 
 import jax
 
-from pallas_kernels.recurrence.config import Config
-from pallas_kernels.recurrence.problem import Problem
+from pallas_kernels.recurrence.planning.config import Config
+from pallas_kernels.recurrence.planning.problem import Problem
 from pallas_kernels.recurrence.program import Port, Program
 from pallas_kernels.simt import Grid
 
@@ -20,7 +20,7 @@ class Call(NamedTuple):
 
     Attributes:
         arrays: By the names of the ports that the program reads.
-        weights: By the names of its products, `[sets, sides, inner, outer]`.
+        weights: By the names of its products, `[sets, heads, inner, outer]`.
         descending: For each direction, whether it goes from the last step to the first.
     """
 
@@ -77,9 +77,9 @@ class Schedule(abc.ABC):
 
         def shape(port: Port) -> tuple[int, ...]:
             columns = program.columns(port.widths)
-            if port.sides_first:
-                return problem.sets * problem.sides, *rows, columns
-            return problem.sets, *rows, problem.sides * columns
+            if port.heads_first:
+                return problem.weight_sets * problem.heads, *rows, columns
+            return problem.weight_sets, *rows, problem.heads * columns
 
         return {port.name: jax.ShapeDtypeStruct(shape(port), port.dtype) for port in ports}
 

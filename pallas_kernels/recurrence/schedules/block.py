@@ -1,10 +1,10 @@
 """The block schedule: one block has all the weights, and h never leaves its shared memory."""
 
-from pallas_kernels.recurrence.config import Channel
-from pallas_kernels.recurrence.exchange import Exchange, LocalExchange
+from pallas_kernels.recurrence.codegen.exchange import Exchange, LocalExchange
+from pallas_kernels.recurrence.codegen.thread_tile import Position
+from pallas_kernels.recurrence.planning.config import Channel
 from pallas_kernels.recurrence.schedules.block_group import BlockGroupSchedule
 from pallas_kernels.recurrence.schedules.persistent import Workspace
-from pallas_kernels.recurrence.thread_tile import Position
 from pallas_kernels.simt import Machine, Shared
 from pallas_kernels.target import Target
 

@@ -8,23 +8,28 @@ from typing import ClassVar, Self
 
 import jax
 
-from pallas_kernels.recurrence.config import Channel, Config, StageTiling
-from pallas_kernels.recurrence.exchange import Exchange, LocalExchange
-from pallas_kernels.recurrence.expression import FLOAT, Product
-from pallas_kernels.recurrence.matmul import ExactMatmul, Region, TensorCoreMatmul, WarpgroupMatmul
-from pallas_kernels.recurrence.matmul_tiling import TILE, MatmulTiling
-from pallas_kernels.recurrence.problem import Problem, ceil_div
-from pallas_kernels.recurrence.program import Program
-from pallas_kernels.recurrence.schedules import costs
-from pallas_kernels.recurrence.schedules.persistent import PersistentSchedule, Workspace
-from pallas_kernels.recurrence.stage import Exchanges, SharedStage
-from pallas_kernels.recurrence.thread_tile import Buffers, Position
-from pallas_kernels.recurrence.time_loop import StageRunner
-from pallas_kernels.recurrence.weights import (
+from pallas_kernels.recurrence.codegen.exchange import Exchange, LocalExchange
+from pallas_kernels.recurrence.codegen.matmul import (
+    ExactMatmul,
+    Region,
+    TensorCoreMatmul,
+    WarpgroupMatmul,
+)
+from pallas_kernels.recurrence.codegen.stage import Exchanges, SharedStage
+from pallas_kernels.recurrence.codegen.thread_tile import Buffers, Position
+from pallas_kernels.recurrence.codegen.time_loop import StageRunner
+from pallas_kernels.recurrence.codegen.weights import (
     STREAMED_IN_FLIGHT,
     arrange_weights,
     shared_weight_words,
 )
+from pallas_kernels.recurrence.expression import FLOAT, Product
+from pallas_kernels.recurrence.planning.config import Channel, Config, StageTiling
+from pallas_kernels.recurrence.planning.matmul_tiling import TILE, MatmulTiling
+from pallas_kernels.recurrence.planning.problem import Problem, ceil_div
+from pallas_kernels.recurrence.program import Program
+from pallas_kernels.recurrence.schedules import costs
+from pallas_kernels.recurrence.schedules.persistent import PersistentSchedule, Workspace
 from pallas_kernels.simt import Machine, Shared
 from pallas_kernels.target import SM_REGISTERS, THREAD_REGISTERS, Target
 
@@ -189,6 +194,6 @@ def working_registers(config: Config) -> int:
     each_row += 2 * max(0, problem.slices - slices)
     vectors = 2 * max(0, problem.vectors - 4 * (not problem.backward))
     addresses = 8 * max(0, len(config.channels) + len(config.matmuls) - 2)
-    each_turn = each_row * config.rows_per_thread + vectors
+    each_row_set = each_row * config.rows_per_thread + vectors
     streaming = 4 * (STREAMED_IN_FLIGHT + 5 * config.by_warpgroups) * (config.streamed > 0)
-    return base + each_turn * config.turns + config.rows // 2 + addresses + streaming
+    return base + each_row_set * config.row_sets + config.rows // 2 + addresses + streaming

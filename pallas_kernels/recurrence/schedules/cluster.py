@@ -3,13 +3,13 @@
 import functools
 from collections.abc import Sequence
 
-from pallas_kernels.recurrence.config import Channel, Config, StageTiling
-from pallas_kernels.recurrence.exchange import Exchange, InboxBarriers
+from pallas_kernels.recurrence.codegen.exchange import Exchange, InboxBarriers
+from pallas_kernels.recurrence.codegen.stage import Exchanges
+from pallas_kernels.recurrence.codegen.thread_tile import Position
+from pallas_kernels.recurrence.planning.config import Channel, Config, StageTiling
 from pallas_kernels.recurrence.schedules import costs
 from pallas_kernels.recurrence.schedules.block_group import BlockGroupSchedule
 from pallas_kernels.recurrence.schedules.persistent import Workspace
-from pallas_kernels.recurrence.stage import Exchanges
-from pallas_kernels.recurrence.thread_tile import Position
 from pallas_kernels.simt import Grid, Machine, Shared, Value
 from pallas_kernels.target import Target
 

@@ -8,9 +8,9 @@ and the speed of their tensor cores.
 
 from collections.abc import Mapping
 
-from pallas_kernels.recurrence.config import Config
-from pallas_kernels.recurrence.matmul_tiling import MatmulTiling
-from pallas_kernels.recurrence.problem import ceil_div
+from pallas_kernels.recurrence.planning.config import Config
+from pallas_kernels.recurrence.planning.matmul_tiling import MatmulTiling
+from pallas_kernels.recurrence.planning.problem import ceil_div
 from pallas_kernels.simt import WARP
 from pallas_kernels.target import TARGETS
 
@@ -107,12 +107,12 @@ def _streaming_nanoseconds(config: Config) -> float:
         m.threads // WARP * config.streamed_fragments(m) for m in config.matmuls.values()
     )
     scattered = sum(channel.words for channel in config.channels if channel.scatters)
-    messages = 2 * 4 * scattered * config.turns * busy_sms(config) / 1e6  # two buffers of words
+    messages = 2 * 4 * scattered * config.row_sets * busy_sms(config) / 1e6  # two buffers of words
     # A second turn finds in L2 what the first one read.
-    excess = max(0, config.streamed_megabytes + messages - _MB_ALWAYS_IN_L2) / config.turns
+    excess = max(0, config.streamed_megabytes + messages - _MB_ALWAYS_IN_L2) / config.row_sets
     each_fragment = {
         "fragment": 1,
-        "fragment in turns": config.turns > 1,
+        "fragment in turns": config.row_sets > 1,
         "fragment on all SMs": busy_share(config),
         "fragment with no other to hide behind": config.streamed / config.fragments,
         "warpgroup's fragment, for each MB too many": excess * config.by_warpgroups,

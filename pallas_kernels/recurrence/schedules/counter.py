@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.recurrence.config import Channel
-from pallas_kernels.recurrence.exchange import Exchange, InboxBarriers
+from pallas_kernels.recurrence.codegen.exchange import Exchange, InboxBarriers
+from pallas_kernels.recurrence.codegen.thread_tile import Position
+from pallas_kernels.recurrence.planning.config import Channel
 from pallas_kernels.recurrence.schedules.persistent import Workspace
 from pallas_kernels.recurrence.schedules.through_l2 import L2Exchange, L2Schedule, earlier
-from pallas_kernels.recurrence.thread_tile import Position
 from pallas_kernels.simt import WARP, Buffer, Machine, Shared, Value
 from pallas_kernels.target import Feature
 
@@ -76,7 +76,7 @@ class CounterExchange(L2Exchange):
         self.counter = array.at(first + self.position.group * circles + self.circle)
         # Both stall for a trip to L2. In turns, each has its stall while the other multiplies.
         self.sender = self.gpu.thread == self.config.threads - 1
-        self.elected = self.sender if self.config.turns == 1 else self.gpu.thread == 0
+        self.elected = self.sender if self.config.row_sets == 1 else self.gpu.thread == 0
 
     def post(self, step: Value, to: Value | None, place: Shared, words: Sequence[Value]) -> None:
         self.gpu.store(self._outgoing(step, to, place), words)

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.recurrence.config import Channel
-from pallas_kernels.recurrence.exchange import Exchange
+from pallas_kernels.recurrence.codegen.exchange import Exchange
+from pallas_kernels.recurrence.codegen.thread_tile import Position
+from pallas_kernels.recurrence.planning.config import Channel
 from pallas_kernels.recurrence.schedules.persistent import Workspace
 from pallas_kernels.recurrence.schedules.through_l2 import L2Exchange, L2Schedule, earlier
-from pallas_kernels.recurrence.thread_tile import Position
 from pallas_kernels.simt import WARP, Machine, Shared, Value
 from pallas_kernels.simt.across_blocks import from_packets, to_packets, turn_tag
 
@@ -79,8 +79,8 @@ class PacketExchange(L2Exchange):
             gpu.store(target, words, inside[number])
 
     def _tag(self, step: Value) -> Value:
-        """Each of the config's turns has two buffers of its own."""
-        return turn_tag(step >> self.config.turns - 1)
+        """Each set of rows has two buffers of its own."""
+        return turn_tag(step >> self.config.row_sets - 1)
 
 
 def packet_words(channel: Channel) -> int:

@@ -9,23 +9,23 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.recurrence.clock import SPANS, Clock
-from pallas_kernels.recurrence.expression import Product
-from pallas_kernels.recurrence.prefetch import ring_words
-from pallas_kernels.recurrence.problem import ceil_div
-from pallas_kernels.recurrence.program import Program
-from pallas_kernels.recurrence.schedules.base import Arrays, Call, Schedule
-from pallas_kernels.recurrence.stage import SharedStage
-from pallas_kernels.recurrence.thread_tile import (
+from pallas_kernels.recurrence.codegen.ping_pong import ping_pong
+from pallas_kernels.recurrence.codegen.prefetch import ring_words
+from pallas_kernels.recurrence.codegen.stage import SharedStage
+from pallas_kernels.recurrence.codegen.step_range import SPANS, StepRange
+from pallas_kernels.recurrence.codegen.thread_tile import (
     Buffers,
     Position,
     find_position,
     find_thread_tiles,
 )
-from pallas_kernels.recurrence.time_loop import StageRunner, TimeLoop, take_steps
-from pallas_kernels.recurrence.timetable import Timetable
-from pallas_kernels.recurrence.turns import in_turns
-from pallas_kernels.recurrence.values import Memory
+from pallas_kernels.recurrence.codegen.time_loop import StageRunner, TimeLoop, take_steps
+from pallas_kernels.recurrence.codegen.values import Memory
+from pallas_kernels.recurrence.expression import Product
+from pallas_kernels.recurrence.planning.problem import ceil_div
+from pallas_kernels.recurrence.planning.timetable import Timetable
+from pallas_kernels.recurrence.program import Program
+from pallas_kernels.recurrence.schedules.base import Arrays, Call, Schedule
 from pallas_kernels.simt import (
     WARP,
     WARPGROUP,
@@ -64,14 +64,15 @@ class PersistentSchedule(Schedule):
         program, config, in_place = call.program, self.config, call.program.in_place
 
         def body(gpu: Machine, inputs: Any, outputs: Any, updated: Any) -> None:
-            (read, weights), (written, undefined), (spent, zeroed) = inputs, outputs, updated
+            (read, weights), (written, undefined), (overwritable, zeroed) = inputs, outputs, updated
             memory = Memory(
-                read | spent, written | {new: spent[old] for new, old in in_place.items()}
+                read | overwritable,
+                written | {new: overwritable[old] for new, old in in_place.items()},
             )
             self._run(gpu, call, memory, weights, Workspace(undefined, zeroed))
 
         read = dict(call.arrays)
-        spent = {name: read.pop(name) for name in in_place.values()}
+        overwritable = {name: read.pop(name) for name in in_place.values()}
         weights = {
             product.weights: self._arrange_weights(call.weights[product.weights], product)
             for product in config.problem.products
@@ -79,15 +80,15 @@ class PersistentSchedule(Schedule):
         written = self._new_results(call)
         written |= self._types(program, program.carries, config.problem.batch)
         written |= self._types(program, program.totals, config.summed_rows)
-        workspace, exchanges = self._workspace(), call.steps * len(program.stages) * config.turns
-        (results, _), (spent, _) = launch(
+        workspace, exchanges = self._workspace(), call.steps * len(program.stages) * config.row_sets
+        (results, _), (overwritable, _) = launch(
             body,
             dataclasses.replace(self.grid, max_polls=max_polls(exchanges)),
             inputs=(read, weights),
             outputs=(written, workspace.undefined),
-            updated=(spent, jax.tree.map(jnp.zeros_like, workspace.zeroed)),
+            updated=(overwritable, jax.tree.map(jnp.zeros_like, workspace.zeroed)),
         )
-        return results | {new: spent[old] for new, old in in_place.items()}
+        return results | {new: overwritable[old] for new, old in in_place.items()}
 
     def _run(
         self, gpu: Machine, call: Call, memory: Memory, weights: Buffers, workspace: Workspace
@@ -103,23 +104,27 @@ class PersistentSchedule(Schedule):
         position = find_position(config, self._block_index(gpu, workspace))
         all_present = whole_warps and not alone
         tiles = [
-            find_thread_tiles(gpu, config, position, turn, all_present=all_present)
-            for turn in range(config.turns)
+            find_thread_tiles(gpu, config, position, row_set, all_present=all_present)
+            for row_set in range(config.row_sets)
         ]
-        clock = Clock(tiles[0][0], call.descending, call.steps, memory.read.get(SPANS))
+        step_range = StepRange(tiles[0][0], call.descending, call.steps, memory.read.get(SPANS))
         timetable = Timetable(call.program, all_ahead=alone)
         loops = [
-            TimeLoop(gpu, timetable, own, clock, memory, self.memory[f"ring {turn}"])
-            for turn, own in enumerate(tiles)
+            TimeLoop(gpu, timetable, own, step_range, memory, self.memory[f"ring {row_set}"])
+            for row_set, own in enumerate(tiles)
         ]
         stages = self._open_stages(gpu, call.program, position, weights, workspace)
-        by_turn = [stages] if config.turns == 1 else in_turns(gpu, cast(list[SharedStage], stages))
-        gpu.specialized(active, functools.partial(take_steps, loops, by_turn))
+        by_row_set = (
+            [stages] if config.row_sets == 1 else ping_pong(gpu, cast(list[SharedStage], stages))
+        )
+        gpu.specialized(active, functools.partial(take_steps, loops, by_row_set))
         self._close(gpu)
 
     def _regions(self) -> dict[str, int]:
         """The words of each region of shared memory."""
-        return {f"ring {turn}": ring_words(self.config) for turn in range(self.config.turns)}
+        return {
+            f"ring {row_set}": ring_words(self.config) for row_set in range(self.config.row_sets)
+        }
 
     def _workspace(self) -> Workspace:
         return Workspace()

@@ -11,16 +11,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.recurrence.clock import Clock
-from pallas_kernels.recurrence.config import Config
+from pallas_kernels.recurrence.codegen.launches import STEP, Launch, plan_launches, stage_ports
+from pallas_kernels.recurrence.codegen.step_range import StepRange
+from pallas_kernels.recurrence.codegen.thread_tile import find_position, find_thread_tiles
+from pallas_kernels.recurrence.codegen.values import Memory
 from pallas_kernels.recurrence.expression import FLOAT, Node
-from pallas_kernels.recurrence.launches import STEP, Launch, plan_launches, stage_ports
-from pallas_kernels.recurrence.problem import Problem, ceil_div
+from pallas_kernels.recurrence.planning.config import Config
+from pallas_kernels.recurrence.planning.problem import Problem, ceil_div
 from pallas_kernels.recurrence.program import Program, Stage
 from pallas_kernels.recurrence.schedules import costs
 from pallas_kernels.recurrence.schedules.base import Arrays, Call, Schedule
-from pallas_kernels.recurrence.thread_tile import find_position, find_thread_tiles
-from pallas_kernels.recurrence.values import Memory
 from pallas_kernels.simt import WARPGROUP, Grid, Machine, launch
 
 _UNROLL = 8  # enough launches in a row for XLA to replay them as a CUDA graph
@@ -40,7 +40,7 @@ class StepSchedule(Schedule):
     def nanoseconds(self) -> float:
         """Two launches a stage: XLA's matmul, and a kernel that memory's bandwidth bounds."""
         problem, target = self.config.problem, self.config.problem.target
-        matrices = problem.sets * problem.sides
+        matrices = problem.weight_sets * problem.heads
         units = matrices * problem.batch * problem.width
         in_16_bits = any(each.dtype != FLOAT for each in problem.products)
         launches: dict[str, float] = {
@@ -73,10 +73,10 @@ class StepSchedule(Schedule):
 
         def run(planned: Launch, given: Arrays, kept: Arrays) -> tuple[Arrays, Arrays]:
             def body(gpu: Machine, inputs: Any, handed: Any, kept: Any) -> None:
-                spent = {old: kept[new] for new, old in in_place.items()}
+                overwritable = {old: kept[new] for new, old in in_place.items()}
                 tiles = find_thread_tiles(gpu, config, find_position(config, gpu.block))
-                clock = Clock(tiles[0], call.descending, call.steps)
-                planned.run(gpu, tiles, clock, Memory(inputs | spent, handed | kept))
+                step_range = StepRange(tiles[0], call.descending, call.steps)
+                planned.run(gpu, tiles, step_range, Memory(inputs | overwritable, handed | kept))
 
             handed = self._types(program, planned.hands_over, batch)
             handed[STEP] = jax.ShapeDtypeStruct((1,), jnp.int32)
@@ -117,6 +117,6 @@ def _reduce(program: Program, node: Node, x: jax.Array) -> jax.Array:
     widths = node.parameter
     starts = [program.columns(widths[:index]) for index in range(len(widths))]
     x = jnp.concatenate([x[..., a : a + n] for a, n in zip(starts, widths, strict=True)], axis=-1)
-    if node.operation == "reduce_spread":
+    if node.operation == "reduce_deviations":
         return jnp.square(x - x.mean(axis=-1, keepdims=True)).sum(axis=-1)
     return getattr(x, node.operation.removeprefix("reduce_"))(axis=-1).astype(x.dtype)

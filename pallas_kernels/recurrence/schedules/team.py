@@ -2,7 +2,7 @@
 
 - Its blocks form teams (see `MatmulTiling`), so that each gathers only a part of the operands. The
   partial sums go round a team as packets.
-- Two sets of rows may take turns (see `turns.py`).
+- Two sets of rows may take turns (see `ping_pong.py`).
 - Weights that find no room on chip are read from L2 for each product.
 - Where the GPU can, warpgroups multiply together.
 """
@@ -16,17 +16,17 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.recurrence.config import Channel, Config
-from pallas_kernels.recurrence.exchange import Exchange
-from pallas_kernels.recurrence.matmul_tiling import TILE, best_split
-from pallas_kernels.recurrence.problem import Problem, ceil_div
+from pallas_kernels.recurrence.codegen.exchange import Exchange
+from pallas_kernels.recurrence.codegen.thread_tile import Position
+from pallas_kernels.recurrence.planning.config import Channel, Config
+from pallas_kernels.recurrence.planning.matmul_tiling import TILE, best_split
+from pallas_kernels.recurrence.planning.problem import Problem, ceil_div
 from pallas_kernels.recurrence.schedules import costs
 from pallas_kernels.recurrence.schedules.block_group import MOST_ROWS_PER_THREAD, working_registers
 from pallas_kernels.recurrence.schedules.counter import CounterSchedule
 from pallas_kernels.recurrence.schedules.packet import PacketExchange, packet_words
 from pallas_kernels.recurrence.schedules.persistent import Workspace
 from pallas_kernels.recurrence.schedules.through_l2 import earlier
-from pallas_kernels.recurrence.thread_tile import Position
 from pallas_kernels.simt import WARP, Machine, Shared
 from pallas_kernels.target import THREAD_REGISTERS, Feature
 
@@ -68,14 +68,14 @@ class TeamSchedule(CounterSchedule):
         config = self.config
         if config.by_warpgroups and (config.rows % 8 or not _warpgroups_serve(config.problem)):
             return False
-        return 0 < config.team < config.blocks and config.turns <= 2 and super().fits()
+        return 0 < config.team < config.blocks and config.row_sets <= 2 and super().fits()
 
     def nanoseconds(self) -> float:
         config = self.config
         gathers = sum(map(self._exchange_nanoseconds, self._counted))
         busy = costs.block_nanoseconds(config) + sum(map(self._exchange_nanoseconds, self._packed))
         step = busy + gathers
-        if config.turns == 2:
+        if config.row_sets == 2:
             words = sum(channel.words for channel in self._counted)
             unhidden = {"stage": len(config.stages), "gathered word": words}
             step = max(step, 2 * busy) + costs.price(self.name, unhidden)
@@ -134,17 +134,17 @@ def _tilings(problem: Problem) -> Iterator[Config]:
         blocks = ceil_div(tiles, own * team) * team
         if not max(_FEWEST_BLOCKS, 2 * team) <= blocks <= problem.target.sms:
             continue
-        for rows, turns, together in itertools.product(row_counts, (1, 2), ways_to_multiply):
+        for rows, row_sets, together in itertools.product(row_counts, (1, 2), ways_to_multiply):
             split_k = best_split(largest, blocks, team, _WARPS, together)
-            fields = {"team": team, "turns": turns}
+            fields = {"team": team, "row_sets": row_sets}
             with contextlib.suppress(ValueError):
                 config = Config(
                     problem, blocks, rows, _WARPS, 0, split_k, **fields, by_warpgroups=together
                 )
                 if (
-                    rows * (turns - 1) < problem.batch
-                    and config.rows_per_thread * turns <= MOST_ROWS_PER_THREAD
+                    rows * (row_sets - 1) < problem.batch
+                    and config.rows_per_thread * row_sets <= MOST_ROWS_PER_THREAD
                     and working_registers(config) <= THREAD_REGISTERS
-                    and config.fragments * turns * (1 if together else rows // 8) <= _MOST_MMAS
+                    and config.fragments * row_sets * (1 if together else rows // 8) <= _MOST_MMAS
                 ):
                     yield config

@@ -10,16 +10,16 @@ from typing import Any, Self
 
 import jax
 
-from pallas_kernels.recurrence.config import Config
-from pallas_kernels.recurrence.evaluation import Share, as_pair, total
+from pallas_kernels.recurrence.codegen.arithmetic import Share, as_pair, total
+from pallas_kernels.recurrence.codegen.row_reduction import combiner
+from pallas_kernels.recurrence.codegen.thread_tile import Buffers, Position, ThreadTile
+from pallas_kernels.recurrence.codegen.time_loop import Result, StageRunner
 from pallas_kernels.recurrence.expression import Node, Product
-from pallas_kernels.recurrence.matmul_tiling import PAIRS, TILE
-from pallas_kernels.recurrence.problem import Problem, ceil_div
+from pallas_kernels.recurrence.planning.config import Config
+from pallas_kernels.recurrence.planning.matmul_tiling import PAIRS, TILE
+from pallas_kernels.recurrence.planning.problem import Problem, ceil_div
 from pallas_kernels.recurrence.program import Program, Stage
-from pallas_kernels.recurrence.row_reduction import combiner
 from pallas_kernels.recurrence.schedules.persistent import PersistentSchedule, Workspace
-from pallas_kernels.recurrence.thread_tile import Buffers, Position, ThreadTile
-from pallas_kernels.recurrence.time_loop import Result, StageRunner
 from pallas_kernels.simt import WARP, WARPGROUP, Machine, Value
 
 _MOST_WEIGHTS = 128  # of a thread, which keeps them in registers
@@ -31,7 +31,7 @@ class ThreadSchedule(PersistentSchedule):
 
     @classmethod
     def candidates(cls, problem: Problem) -> Iterator[Self]:
-        rows, sms = problem.sets * problem.batch * problem.sides, problem.target.sms
+        rows, sms = problem.weight_sets * problem.batch * problem.heads, problem.target.sms
         shape: dict[str, Any]
         if problem.width <= 2:
             shape = {"rows": min(WARP, ceil_div(rows, sms)), "tile_pairs": 1}
@@ -65,7 +65,7 @@ class ThreadSchedule(PersistentSchedule):
         weights: Buffers,
         workspace: Workspace,
     ) -> list[StageRunner]:
-        row = position.weight_set * self.config.problem.sides + position.side
+        row = position.weight_set * self.config.problem.heads + position.head
         return [ThreadStage(gpu, program, stage, weights, row) for stage in program.stages]
 
 
@@ -115,7 +115,7 @@ class ThreadStage:
                 ]
         for node in self.stage.reductions:
             terms = list(real_units(node, node.parameter).values())
-            if node.operation == "reduce_spread":
+            if node.operation == "reduce_deviations":
                 mean = total(terms) / len(terms)
                 terms = [(x - mean) * (x - mean) for x in terms]
             values[node] = [total(terms, combiner(self.gpu, node)[0])]

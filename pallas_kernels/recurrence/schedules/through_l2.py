@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from pallas_kernels.recurrence.config import Channel, Config
-from pallas_kernels.recurrence.exchange import Exchange
+from pallas_kernels.recurrence.codegen.exchange import Exchange
+from pallas_kernels.recurrence.codegen.thread_tile import Position
+from pallas_kernels.recurrence.planning.config import Channel, Config
 from pallas_kernels.recurrence.schedules import costs
 from pallas_kernels.recurrence.schedules.block_group import BlockGroupSchedule
 from pallas_kernels.recurrence.schedules.persistent import Workspace
-from pallas_kernels.recurrence.thread_tile import Position
 from pallas_kernels.simt import Buffer, Global, Machine, Shared, Value, split_index
 from pallas_kernels.simt.across_blocks import start_order
 from pallas_kernels.target import Target
@@ -43,7 +43,7 @@ class L2Schedule(BlockGroupSchedule):
 
 def _depth(config: Config) -> int:
     """The sets of messages that a block group uses in rotation."""
-    return 2 * config.turns
+    return 2 * config.row_sets
 
 
 def _inboxes(config: Config, channel: Channel) -> int:

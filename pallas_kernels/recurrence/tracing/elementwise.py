@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from pallas_kernels.recurrence.evaluation import OPERATIONS
+from pallas_kernels.recurrence.codegen.arithmetic import OPERATIONS
 from pallas_kernels.recurrence.expression import (
     BOOL,
     CASTS,

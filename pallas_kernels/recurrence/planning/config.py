@@ -1,6 +1,6 @@
 """How a problem is tiled over blocks, warps and threads.
 
-A *block group* owns a few rows of the batch, on one side of one set of weights, for all of time.
+A *block group* owns a few rows of the batch, on one head of one set of weights, for all of time.
 Each of its blocks owns some *unit tiles* of 16 units in every slice, and keeps their weights on
 chip. Each thread that does elementwise work owns a pair of neighbouring units, in one row or a few.
 """
@@ -9,7 +9,7 @@ import dataclasses
 from functools import cached_property
 
 from pallas_kernels.recurrence.expression import FLOAT, Product
-from pallas_kernels.recurrence.matmul_tiling import (
+from pallas_kernels.recurrence.planning.matmul_tiling import (
     PAIRS,
     MatmulTiling,
     best_split,
@@ -17,7 +17,7 @@ from pallas_kernels.recurrence.matmul_tiling import (
     one_way_team,
     tile_matmul,
 )
-from pallas_kernels.recurrence.problem import Problem, StageShape, ceil_div
+from pallas_kernels.recurrence.planning.problem import Problem, StageShape, ceil_div
 from pallas_kernels.simt import WARP
 
 FRAGMENT_BYTES = 16
@@ -39,7 +39,7 @@ class Config:
         prefetch: How many steps' inputs are in flight or in use.
         tile_pairs: The pairs of units in a unit tile that have a thread.
         team: Blocks in a team (see `MatmulTiling`), or 0 for each product's `one_way_team`.
-        turns: How many sets of `rows` a block group owns, and works on in turn.
+        row_sets: How many sets of `rows` a block group owns. Two take turns (`ping_pong.py`).
         streamed: The fragments of a thread's weights that find no room on chip, and are read anew
             for each product.
         by_warpgroups: Whether four warps multiply together, and read their operands only once.
@@ -55,7 +55,7 @@ class Config:
     prefetch: int = 4
     tile_pairs: int = PAIRS
     team: int = 0
-    turns: int = 1
+    row_sets: int = 1
     streamed: int = 0
     by_warpgroups: bool = False
 
@@ -76,16 +76,16 @@ class Config:
     @property
     def row_groups(self) -> int:
         """The block groups that share a batch."""
-        return ceil_div(self.problem.batch, self.rows * self.turns)
+        return ceil_div(self.problem.batch, self.rows * self.row_sets)
 
     @property
     def block_groups(self) -> int:
-        return self.problem.sets * self.row_groups * self.problem.sides
+        return self.problem.weight_sets * self.row_groups * self.problem.heads
 
     @property
     def needs_teams(self) -> bool:
         """Whether it has a setting that only the team schedule follows."""
-        return self.team > 0 or self.turns > 1 or self.by_warpgroups
+        return self.team > 0 or self.row_sets > 1 or self.by_warpgroups
 
     # Who does the elementwise work
 

@@ -8,14 +8,20 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax.numpy as jnp
 
-from pallas_kernels.recurrence.clock import Clock
-from pallas_kernels.recurrence.evaluation import Share
+from pallas_kernels.recurrence.codegen.arithmetic import Share
+from pallas_kernels.recurrence.codegen.prefetch import Prefetcher
+from pallas_kernels.recurrence.codegen.step_range import StepRange
+from pallas_kernels.recurrence.codegen.thread_tile import ThreadTile
+from pallas_kernels.recurrence.codegen.values import (
+    Memory,
+    ThreadProgram,
+    Values,
+    accumulate,
+    zeros,
+)
 from pallas_kernels.recurrence.expression import Node, ancestors
-from pallas_kernels.recurrence.prefetch import Prefetcher
+from pallas_kernels.recurrence.planning.timetable import Timetable
 from pallas_kernels.recurrence.program import Slot, nodes_of, slots
-from pallas_kernels.recurrence.thread_tile import ThreadTile
-from pallas_kernels.recurrence.timetable import Timetable
-from pallas_kernels.recurrence.values import Memory, ThreadProgram, Values, accumulate, zeros
 from pallas_kernels.simt import Condition, Machine, Shared, Value
 
 Result = TypeVar("Result")
@@ -66,11 +72,15 @@ class _Prepared(NamedTuple):
 def take_steps(
     loops: Sequence["TimeLoop"], stages: Sequence[Sequence[StageRunner]], active: Condition
 ) -> None:
-    """Takes every step, with each loop's stages in turn. The loops have one clock.
+    """Takes every step, with each loop's stages in turn. The loops take the same steps.
 
     `active` says whether the thread's warp has any tiles. If not, it only helps with the stages.
     """
-    gpu, steps, pairs = loops[0].gpu, loops[0].clock.steps, list(zip(loops, stages, strict=True))
+    gpu, steps, pairs = (
+        loops[0].gpu,
+        loops[0].step_range.steps,
+        list(zip(loops, stages, strict=True)),
+    )
 
     def take_step(step: Value, states: list[list[_TileState]]) -> list[list[_TileState]]:
         for index in range(len(stages[0])):
@@ -94,23 +104,23 @@ class TimeLoop:
         gpu: Machine,
         timetable: Timetable,
         tiles: Sequence[ThreadTile],
-        clock: Clock,
+        step_range: StepRange,
         memory: Memory,
         ring: Shared,
     ) -> None:
-        self.gpu, self.timetable, self.clock = gpu, timetable, clock
+        self.gpu, self.timetable, self.step_range = gpu, timetable, step_range
         self.program = program = timetable.program
         self.threads = ThreadProgram.of_tiles(gpu, program, tiles, memory)
         read_ahead = set(ancestors(timetable.ahead))
         leads = {slot: int(slot.node in read_ahead) for slot in program.streamed}
-        self.prefetcher = Prefetcher(gpu, ring, tiles, clock, memory.read, leads)
+        self.prefetcher = Prefetcher(gpu, ring, tiles, step_range, memory.read, leads)
         self.totals, self.late = slots(program.totals), timetable.due(len(program.stages))
 
     def start(self, first_stage: StageRunner, active: Condition) -> list[_TileState]:
         """Loads the carries, and sends the first step's operands."""
 
         def start(thread: ThreadProgram) -> _TileState:
-            read = functools.partial(thread.read, row=self.clock.row(thread.tile, 0))
+            read = functools.partial(thread.read, row=self.step_range.row(thread.tile, 0))
             values = thread.compute(self.timetable.ahead, thread.load_carries(), read)
             late, totals = (list(map(zeros, each)) for each in (self.late, self.totals))
             return _TileState(*self._begin(first_stage, jnp.int32(0), thread, values), late, totals)
@@ -121,22 +131,22 @@ class TimeLoop:
 
     def finish(self, states: list[_TileState], active: Condition) -> None:
         """Stores what the last step left, the carries and the totals."""
-        steps, totals = self.clock.steps, []
+        steps, totals = self.step_range.steps, []
         if active is False:
             return
         for thread, state in zip(self.threads, states, strict=True):
             totals.append(self._write(thread, steps - 1, self.late, state.late, state.totals))
             thread.store_carries([state.values[node] for node in nodes_of(self.program.carries)])
         ThreadProgram.store_totals(self.threads, self.totals, totals)
-        if self.clock.skips:
+        if self.step_range.skips:
             self.gpu.when(active, self._write_zeros_at_skipped_steps)
 
     def _write_zeros_at_skipped_steps(self) -> None:
         def write(index: Value, _: None) -> None:
             for thread, slot in itertools.product(self.threads, slots(self.program.results)):
-                thread.write(slot, self.clock.skipped_row(thread.tile, index), zeros(slot))
+                thread.write(slot, self.step_range.skipped_row(thread.tile, index), zeros(slot))
 
-        self.gpu.loop(self.clock.length - self.clock.steps, write, None)
+        self.gpu.loop(self.step_range.length - self.step_range.steps, write, None)
 
     def _if_active(self, active: Condition, for_tiles: Callable[[], list[Result]]) -> list[Result]:
         """In code of their own, the warps that have no tiles have no states either."""
@@ -219,7 +229,7 @@ class TimeLoop:
         where: Value | bool = True,
     ) -> list[Share]:
         """Stores those of the slots that are results, and adds the others to their totals."""
-        row, given = self.clock.row(thread.tile, step), dict(zip(due, shares, strict=True))
+        row, given = self.step_range.row(thread.tile, step), dict(zip(due, shares, strict=True))
         for slot in (slot for slot in due if slot not in self.totals):
             thread.write(slot, row, given[slot], where)
         return [

@@ -7,11 +7,11 @@ to read them, so no thread waits for another here.
 import itertools
 from collections.abc import Mapping, Sequence
 
-from pallas_kernels.recurrence.clock import Clock
-from pallas_kernels.recurrence.config import Config
-from pallas_kernels.recurrence.evaluation import Share
+from pallas_kernels.recurrence.codegen.arithmetic import Share
+from pallas_kernels.recurrence.codegen.step_range import StepRange
+from pallas_kernels.recurrence.codegen.thread_tile import Buffers, ThreadTile
+from pallas_kernels.recurrence.planning.config import Config
 from pallas_kernels.recurrence.program import Slot
-from pallas_kernels.recurrence.thread_tile import Buffers, ThreadTile
 from pallas_kernels.simt import Machine, Shared, Value
 
 
@@ -27,7 +27,7 @@ def _lanes(config: Config) -> int:
 class Prefetcher:
     """Walks `[B, T, ...]` arrays in a kernel's order of time.
 
-    `leads` has the slices to fetch. Turn t of the ring holds step `t + lead` of each.
+    `leads` has the slices to fetch. PingPongStage t of the ring holds step `t + lead` of each.
     """
 
     def __init__(
@@ -35,12 +35,12 @@ class Prefetcher:
         gpu: Machine,
         ring: Shared,
         tiles: Sequence[ThreadTile],
-        clock: Clock,
+        step_range: StepRange,
         buffers: Buffers,
         leads: Mapping[Slot, int],
     ) -> None:
         self.gpu, self.config, self.ring, self.tiles = gpu, tiles[0].config, ring, tiles
-        self.clock, self.buffers, self.leads = clock, buffers, leads
+        self.step_range, self.buffers, self.leads = step_range, buffers, leads
         starts = itertools.accumulate((slot.words for slot in leads), initial=0)
         self._starts = dict(zip(leads, starts, strict=False))
         gpu.loop(self.config.prefetch - 1, lambda turn, _: self._fetch(turn), None)
@@ -61,7 +61,10 @@ class Prefetcher:
     def _fetch(self, turn: Value) -> None:
         for index, tile in enumerate(self.tiles):
             for lead in sorted(set(self.leads.values())):
-                row, due = self.clock.row(tile, turn + lead), turn < self.clock.steps - lead
+                row, due = (
+                    self.step_range.row(tile, turn + lead),
+                    turn < self.step_range.steps - lead,
+                )
                 for slot in (slot for slot in self.leads if self.leads[slot] == lead):
                     source = tile.address(self.buffers, slot, row)
                     wanted = tile.units[slot.width].stored & due

@@ -4,8 +4,8 @@ import dataclasses
 from typing import NamedTuple
 
 from pallas_kernels.recurrence.expression import Node, Product
+from pallas_kernels.recurrence.planning.timetable import Timetable
 from pallas_kernels.recurrence.program import Program, slots
-from pallas_kernels.recurrence.timetable import Timetable
 from pallas_kernels.target import Target
 
 
@@ -14,8 +14,8 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def reduction_words(node: Node) -> int:
-    """What a tile's part in a reduction takes. A spread needs a mean beside it."""
-    return 2 if node.operation == "reduce_spread" else 1
+    """What a tile's part in a reduction takes. Squared deviations travel with their mean."""
+    return 2 if node.operation == "reduce_deviations" else 1
 
 
 class StageShape(NamedTuple):
@@ -30,9 +30,10 @@ class Problem:
     """A forward or a backward pass, and the GPU that it is to run on.
 
     Attributes:
-        sets: The number of sets of weights.
+        weight_sets: The number of sets of weights, which `vmap` over the weights makes.
         batch: The rows of each set.
-        sides: Directions times heads: recurrences whose columns lie side by side in each array.
+        heads: The independent recurrences whose columns lie side by side in each array: the step's
+            heads, for each direction in turn.
         widths: The distinct widths of the slices, the largest last.
         alignment: See `Program`.
         input_words: What a step reads from global memory for each pair of units in each row.
@@ -42,9 +43,9 @@ class Problem:
     """
 
     backward: bool
-    sets: int
+    weight_sets: int
     batch: int
-    sides: int
+    heads: int
     widths: tuple[int, ...]
     stages: tuple[StageShape, ...]
     alignment: int
@@ -55,7 +56,7 @@ class Problem:
     target: Target
 
     @classmethod
-    def of(cls, program: Program, sets: int, batch: int, sides: int, target: Target) -> "Problem":
+    def of(cls, program: Program, sets: int, batch: int, heads: int, target: Target) -> "Problem":
         stages = [
             StageShape(
                 tuple(node.parameter for node in stage.products),
@@ -71,9 +72,9 @@ class Problem:
         widths |= {w for stage in program.stages for n in stage.reductions for w in n.parameter}
         return cls(
             backward=program.backward,
-            sets=sets,
+            weight_sets=sets,
             batch=batch,
-            sides=sides,
+            heads=heads,
             widths=tuple(sorted(widths - {0})),
             stages=tuple(stages),
             alignment=program.alignment,

@@ -12,14 +12,14 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from pallas_kernels.recurrence.config import Config
-from pallas_kernels.recurrence.evaluation import Share, total
-from pallas_kernels.recurrence.exchange import Exchange
+from pallas_kernels.recurrence.codegen.arithmetic import Share, total
+from pallas_kernels.recurrence.codegen.exchange import Exchange
+from pallas_kernels.recurrence.codegen.thread_tile import Position, ThreadTile
+from pallas_kernels.recurrence.codegen.weights import ThreadWeights
 from pallas_kernels.recurrence.expression import FLOAT
-from pallas_kernels.recurrence.matmul_tiling import PAIRS, TILE, MatmulTiling
-from pallas_kernels.recurrence.problem import ceil_div
-from pallas_kernels.recurrence.thread_tile import Position, ThreadTile
-from pallas_kernels.recurrence.weights import ThreadWeights
+from pallas_kernels.recurrence.planning.config import Config
+from pallas_kernels.recurrence.planning.matmul_tiling import PAIRS, TILE, MatmulTiling
+from pallas_kernels.recurrence.planning.problem import ceil_div
 from pallas_kernels.simt import WARP, Buffer, Machine, Shared, Value, split_index
 
 _CHAINS = 4  # enough independent sums to keep a tensor core busy

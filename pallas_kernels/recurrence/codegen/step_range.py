@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.recurrence.thread_tile import ThreadTile
+from pallas_kernels.recurrence.codegen.thread_tile import ThreadTile
 from pallas_kernels.simt import WARP, Buffer, Value
 
 SPANS = "spans"  # the name of the array that `row_spans` gives
@@ -24,7 +24,7 @@ def row_spans(eventful: jax.Array) -> jax.Array:
     return jnp.where(eventful[:, None], reach[None], 0).max(axis=-1)
 
 
-class Clock:
+class StepRange:
     """Which row of a `[B, T, ...]` array a tile's steps have.
 
     Attributes:
@@ -37,7 +37,7 @@ class Clock:
         self, tile: ThreadTile, descending: Sequence[bool], length: int, spans: Buffer | None = None
     ) -> None:
         """`descending` says for each direction whether it goes from the last step to the first."""
-        first_direction = tile.position.side < tile.config.problem.sides // len(descending)
+        first_direction = tile.position.head < tile.config.problem.heads // len(descending)
         down = jnp.where(first_direction, descending[0], descending[-1])
         self.length, self.skips = length, spans is not None
         self._start: Value | int
@@ -57,7 +57,7 @@ class Clock:
 def _group_span(tile: ThreadTile, spans: Buffer, length: int) -> tuple[Value, Value]:
     """The first step that any row of the block group needs, and one past the last."""
     gpu, config, position = tile.gpu, tile.config, tile.position
-    rows, batch = config.rows * config.turns, config.problem.batch
+    rows, batch = config.rows * config.row_sets, config.problem.batch
     reach = [jnp.int32(0), jnp.int32(1)]
     for start in range(0, rows, WARP):
         own = start + (gpu.thread & WARP - 1)

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from pallas_kernels.recurrence.config import StageTiling
-from pallas_kernels.recurrence.evaluation import Share
-from pallas_kernels.recurrence.exchange import Exchange
+from pallas_kernels.recurrence.codegen.arithmetic import Share
+from pallas_kernels.recurrence.codegen.exchange import Exchange
+from pallas_kernels.recurrence.codegen.matmul import Region, TensorCoreMatmul
+from pallas_kernels.recurrence.codegen.row_reduction import RowReductions
+from pallas_kernels.recurrence.codegen.thread_tile import ThreadTile
 from pallas_kernels.recurrence.expression import Node
-from pallas_kernels.recurrence.matmul import Region, TensorCoreMatmul
-from pallas_kernels.recurrence.matmul_tiling import MatmulTiling
+from pallas_kernels.recurrence.planning.config import StageTiling
+from pallas_kernels.recurrence.planning.matmul_tiling import MatmulTiling
 from pallas_kernels.recurrence.program import Program, Stage
-from pallas_kernels.recurrence.row_reduction import RowReductions
-from pallas_kernels.recurrence.thread_tile import ThreadTile
 from pallas_kernels.simt import Machine, Value
 
 Result = TypeVar("Result")

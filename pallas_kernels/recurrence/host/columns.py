@@ -1,4 +1,4 @@
-"""Between a step's own arrays and the kernels', whose last axis has each side's slices in turn."""
+"""Between a step's own arrays and the kernels', whose last axis has each head's slices in turn."""
 
 import math
 from collections.abc import Sequence

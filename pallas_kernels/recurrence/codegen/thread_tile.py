@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from pallas_kernels.recurrence.config import Config
-from pallas_kernels.recurrence.evaluation import Share, as_pair
+from pallas_kernels.recurrence.codegen.arithmetic import Share, as_pair
 from pallas_kernels.recurrence.expression import BOOL, INTEGER, ROW
-from pallas_kernels.recurrence.matmul_tiling import TILE
+from pallas_kernels.recurrence.planning.config import Config
+from pallas_kernels.recurrence.planning.matmul_tiling import TILE
 from pallas_kernels.recurrence.program import Slot, padded_width
 from pallas_kernels.simt import Buffer, Global, Machine, Value, split_index
 
@@ -21,14 +21,14 @@ class Position(NamedTuple):
 
     Attributes:
         group, rank: Its block group, and its rank in that.
-        weight_set, row_group, side: What the block group works on.
+        weight_set, row_group, head: What the block group works on.
     """
 
     group: Value
     rank: Value
     weight_set: Value
     row_group: Value
-    side: Value
+    head: Value
 
 
 class Units(NamedTuple):
@@ -70,9 +70,9 @@ class ThreadTile:
     def address(self, buffers: Buffers, slot: Slot, row: Value | int) -> Global:
         """Where this pair lies in a row of an array."""
         problem, buffer = self.config.problem, buffers[slot.port.name]
-        position, column = self.position, self.position.side * (buffer.shape[-1] // problem.sides)
-        if slot.port.sides_first:
-            row += (position.weight_set * (problem.sides - 1) + position.side) * problem.batch
+        position, column = self.position, self.position.head * (buffer.shape[-1] // problem.heads)
+        if slot.port.heads_first:
+            row += (position.weight_set * (problem.heads - 1) + position.head) * problem.batch
             column = jnp.int32(0)
         before = sum(padded_width(w, problem.alignment) for w in slot.port.widths[: slot.position])
         address = buffer.at(row, column + self.units[slot.width].first) + before
@@ -124,23 +124,23 @@ class ThreadTile:
 
 def find_position(config: Config, block: Value) -> Position:
     group, rank = split_index(block, config.blocks)
-    rows, side = split_index(group, config.problem.sides)
-    if config.problem.sets == 1:
-        return Position(group, rank, jnp.int32(0), rows, side)
-    return Position(group, rank, *split_index(rows, config.row_groups), side)
+    rows, head = split_index(group, config.problem.heads)
+    if config.problem.weight_sets == 1:
+        return Position(group, rank, jnp.int32(0), rows, head)
+    return Position(group, rank, *split_index(rows, config.row_groups), head)
 
 
 def find_thread_tiles(
-    gpu: Machine, config: Config, position: Position, turn: int = 0, *, all_present: bool = False
+    gpu: Machine, config: Config, position: Position, row_set: int = 0, *, all_present: bool = False
 ) -> list[ThreadTile]:
-    """This thread's tiles in one turn, which differ only in their row.
+    """This thread's tiles in one set of rows, which differ only in their row.
 
     `all_present` promises that only threads whose block has all of these tiles will use them.
     """
     problem = config.problem
     line, pair = split_index(gpu.thread, config.tile_pairs)
     unit_tile, first_row = split_index(line, config.row_stride)
-    earlier = position.row_group * config.turns + turn
+    earlier = position.row_group * config.row_sets + row_set
     group_row = earlier * config.rows
     summed_row = position.weight_set * config.summed_rows + earlier * config.row_stride
 

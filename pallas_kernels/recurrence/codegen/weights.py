@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.recurrence.config import FRAGMENT_BYTES, Config
+from pallas_kernels.recurrence.codegen.thread_tile import Position
 from pallas_kernels.recurrence.expression import FLOAT
-from pallas_kernels.recurrence.matmul_tiling import TILE, MatmulTiling
+from pallas_kernels.recurrence.planning.config import FRAGMENT_BYTES, Config
+from pallas_kernels.recurrence.planning.matmul_tiling import TILE, MatmulTiling
 from pallas_kernels.recurrence.program import padded_width
-from pallas_kernels.recurrence.thread_tile import Position
 from pallas_kernels.simt import Buffer, Global, Machine, Shared, Value
 
 # Enough to cover L2's latency, at the rate at which all SMs can read it together.
@@ -23,7 +23,7 @@ MEGABYTES_KEPT_IN_L2 = 26
 
 
 def arrange_weights(matrices: jax.Array, config: Config, tiling: MatmulTiling) -> jax.Array:
-    """Turns a product's `[sets, sides, ·, ·]` weights into a row of fragments for each block."""
+    """Turns a product's `[sets, heads, ·, ·]` weights into a row of fragments for each block."""
     product = tiling.product
     weights = matrices.reshape(-1, *matrices.shape[2:])
     weights = weights.mT if product.transposed else weights
@@ -87,7 +87,7 @@ class ThreadWeights:
     ) -> None:
         """Loads those of the `thread`-th thread that multiplies. For the others it is negative."""
         product, index = tiling.product, jnp.maximum(thread, 0)
-        matrix = position.weight_set * config.problem.sides + position.side
+        matrix = position.weight_set * config.problem.heads + position.head
         elements = FRAGMENT_BYTES // product.dtype.itemsize
         first = weights.at(matrix * config.blocks + position.rank, index * elements)
         sources = [first + n * tiling.threads * elements for n in range(tiling.fragments)]

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from pallas_kernels.recurrence.clock import Clock
+from pallas_kernels.recurrence.codegen.step_range import StepRange
+from pallas_kernels.recurrence.codegen.thread_tile import ThreadTile
+from pallas_kernels.recurrence.codegen.values import Memory, ThreadProgram, Values
 from pallas_kernels.recurrence.expression import FLOAT, INTEGER, ROW, Node, ancestors, multiply
+from pallas_kernels.recurrence.planning.timetable import Timetable
 from pallas_kernels.recurrence.program import Port, Program, Slot, Stage, nodes_of, slots
-from pallas_kernels.recurrence.thread_tile import ThreadTile
-from pallas_kernels.recurrence.timetable import Timetable
-from pallas_kernels.recurrence.values import Memory, ThreadProgram, Values
 from pallas_kernels.simt import Machine, Value
 
 STEP = "step"  # the name of the array that has the step's index
@@ -39,8 +39,8 @@ def stage_ports(program: Program, stage: Stage) -> Iterator[StagePorts]:
             made = dtype, product.outer, tuple(multiply(product, node.operands))
         else:
             given, made = (node.dtype, node.parameter), (node.dtype, (ROW,), (node,))
-        operands = Port(f"operands {index}", *given, node.operands, sides_first=True)
-        yield StagePorts(node, operands, Port(f"results {index}", *made, sides_first=True))
+        operands = Port(f"operands {index}", *given, node.operands, heads_first=True)
+        yield StagePorts(node, operands, Port(f"results {index}", *made, heads_first=True))
 
 
 class _Part(NamedTuple):
@@ -70,24 +70,26 @@ class Launch:
     stage: Stage
     hands_over: list[Port]
 
-    def run(self, gpu: Machine, tiles: Sequence[ThreadTile], clock: Clock, memory: Memory) -> None:
+    def run(
+        self, gpu: Machine, tiles: Sequence[ThreadTile], step_range: StepRange, memory: Memory
+    ) -> None:
         """Every load comes before any store, so that all are in flight together."""
         current, following = self.current, self.following
         threads = ThreadProgram.of_tiles(gpu, self.program, tiles, memory, self._nodes())
         step = gpu.load(memory.read[STEP].at(0))[0] if current else jnp.int32(-1)
 
         def compute(part: _Part, step: Value, thread: ThreadProgram, known: Values) -> Values:
-            row, real = clock.row(thread.tile, step), step < clock.steps
+            row, real = step_range.row(thread.tile, step), step < step_range.steps
             return thread.compute(
                 part.targets, known, functools.partial(thread.read, row=row, where=real)
             )
 
         def write(part: _Part, step: Value, values: Sequence[Values]) -> None:
             totals = [slot for slot in part.due if slot.port in self.program.totals]
-            pairs, real = list(zip(threads, values, strict=True)), step < clock.steps
+            pairs, real = list(zip(threads, values, strict=True)), step < step_range.steps
             for thread, own in pairs:
                 for slot in (slot for slot in part.due if slot not in totals):
-                    thread.write(slot, clock.row(thread.tile, step), own[slot.node], real)
+                    thread.write(slot, step_range.row(thread.tile, step), own[slot.node], real)
             terms = [[thread.share(own, slot) for slot in totals] for thread, own in pairs]
             ThreadProgram.store_totals(threads, totals, terms, add_if=real)
 
@@ -111,7 +113,7 @@ class Launch:
             step += 1
             write(following, step, last)
             for thread, own in zip(threads, carries, strict=True):
-                thread.store_carries(list(own.values()), step == clock.steps)
+                thread.store_carries(list(own.values()), step == step_range.steps)
         gpu.store(memory.written[STEP].at(0), [step], (gpu.block == 0) & (gpu.thread == 0))
 
     def _nodes(self) -> list[Node]:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 
-def over_sets(function: Callable[..., Any], *arguments: Any) -> Any:
+def over_weight_sets(function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls a function whose arrays all have the sets as their first axis, for one set.
 
     Under `vmap` it is still called once, with all of them.

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from pallas_kernels.recurrence.host.weight_sets import over_weight_sets
 from pallas_kernels.recurrence.program import padded_width
-from pallas_kernels.recurrence.sets import over_sets
 from pallas_kernels.recurrence.tracing.entries import Matmul
 from pallas_kernels.target import Feature, current_target
 
@@ -35,31 +35,31 @@ def projection_gradient(matmul: Matmul, operand: jax.Array, cotangent: jax.Array
     their cotangent. That would copy both operands, which costs memory and saves no time.
     """
     cotangent = jax.lax.optimization_barrier(cotangent)
-    [gradient] = weight_gradient(matmul, _aligned(matmul, operand, 2), cotangent, sides=1)
+    [gradient] = weight_gradient(matmul, _aligned(matmul, operand, 2), cotangent, heads=1)
     return gradient[: operand.shape[-1]]
 
 
 def weight_gradient(
-    matmul: Matmul, operand: jax.Array, cotangent: jax.Array, sides: int
+    matmul: Matmul, operand: jax.Array, cotangent: jax.Array, heads: int
 ) -> jax.Array:
-    """Sums the outer products of all rows and steps, to `[sides, inner, outer]`."""
-    return over_sets(functools.partial(_outer_sums, matmul, sides), operand, cotangent)
+    """Sums the outer products of all rows and steps, to `[heads, inner, outer]`."""
+    return over_weight_sets(functools.partial(_outer_sums, matmul, heads), operand, cotangent)
 
 
-def _outer_sums(matmul: Matmul, sides: int, left: jax.Array, right: jax.Array) -> jax.Array:
-    (sets, batch, steps), inner = left.shape[:3], left.shape[-1] // sides
+def _outer_sums(matmul: Matmul, heads: int, left: jax.Array, right: jax.Array) -> jax.Array:
+    (sets, batch, steps), inner = left.shape[:3], left.shape[-1] // heads
     pieces = _pieces(batch * steps, inner, sets * inner * right.shape[-1])
     rows: tuple[int, ...]
-    if sides == 1:
+    if heads == 1:
         axes, rows = "ps", (sets * pieces, -1)
-    else:  # the pieces take turns, to form one axis with the sides, or XLA would transpose both
-        axes, rows = "nsp", (sets, -1, pieces * sides)
-    left, right = (array.reshape(*rows, array.shape[-1] // sides) for array in (left, right))
+    else:  # the pieces take turns, to form one axis with the heads, or XLA would transpose both
+        axes, rows = "nsp", (sets, -1, pieces * heads)
+    left, right = (array.reshape(*rows, array.shape[-1] // heads) for array in (left, right))
     left_axes, kept = axes + "a", axes.replace("s", "")  # s is summed over
     if _repays_transposing(matmul, batch * steps, inner, right.shape[-1]):
         left, left_axes = _stored(jnp.moveaxis(left, 1, -1)), kept + "as"
     sums = _einsum(matmul, f"{left_axes},{axes}b->{kept}ab", left, right, dtype=jnp.float32)
-    return sums.reshape(sets, pieces, sides, *sums.shape[-2:]).sum(axis=1)
+    return sums.reshape(sets, pieces, heads, *sums.shape[-2:]).sum(axis=1)
 
 
 def _repays_transposing(matmul: Matmul, terms: int, inner: int, outer: int) -> bool:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from pallas_kernels.recurrence.evaluation import Share, as_pair, evaluate, total
+from pallas_kernels.recurrence.codegen.arithmetic import Share, as_pair, evaluate, total
+from pallas_kernels.recurrence.codegen.thread_tile import Buffers, ThreadTile
 from pallas_kernels.recurrence.expression import Node, ancestors
 from pallas_kernels.recurrence.program import Program, Slot, slots
-from pallas_kernels.recurrence.thread_tile import Buffers, ThreadTile
 from pallas_kernels.simt import Machine, Value
 
 Values = Mapping[Node, Share]

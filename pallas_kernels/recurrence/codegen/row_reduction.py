@@ -1,4 +1,4 @@
-"""The sums, maxima and spreads of a stage, over all the units of a row.
+"""The sums, maxima and squared deviations of a stage, over all the units of a row.
 
 The eight threads of a tile reduce their units with shuffles, and post the result to every block.
 Then each tile's threads read all the row's tiles, and reduce those. So every thread ends up with
@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels.recurrence.config import StageTiling
-from pallas_kernels.recurrence.evaluation import Share, total
+from pallas_kernels.recurrence.codegen.arithmetic import Share, total
+from pallas_kernels.recurrence.codegen.matmul import Region
+from pallas_kernels.recurrence.codegen.thread_tile import ThreadTile
 from pallas_kernels.recurrence.expression import FLOAT, Node
-from pallas_kernels.recurrence.matmul import Region
-from pallas_kernels.recurrence.matmul_tiling import PAIRS, TILE
-from pallas_kernels.recurrence.problem import reduction_words
+from pallas_kernels.recurrence.planning.config import StageTiling
+from pallas_kernels.recurrence.planning.matmul_tiling import PAIRS, TILE
+from pallas_kernels.recurrence.planning.problem import reduction_words
 from pallas_kernels.recurrence.program import Stage
-from pallas_kernels.recurrence.thread_tile import ThreadTile
 from pallas_kernels.simt import Machine, Shared, Value, split_index
 
 Combine = Callable[[Value, Value], Value]
@@ -72,10 +72,10 @@ class RowReductions:
                 [lax.bitcast_convert_type(word, node.dtype) for word in line[index : index + count]]
                 for line in lines
             ]
-            if node.operation == "reduce_spread":
+            if node.operation == "reduce_deviations":
                 [pivot] = self.gpu.unpack(self.gpu.load(first + index))
                 counts = [self._count(node, start + tile.pair, start + PAIRS) for start in starts]
-                whole, results[node] = self._sum_and_spread(node, counts, parts, pivot)
+                whole, results[node] = self._sum_and_deviations(node, counts, parts, pivot)
                 if node in self.implied_sums:
                     results[self.implied_sums[node]] = whole
             else:
@@ -96,7 +96,7 @@ class RowReductions:
         shares = [values[operand] for operand in node.operands]
         combine, identity = combiner(self.gpu, node)
         terms = self._real_units(node, tile, shares, identity)
-        if node.operation != "reduce_spread":
+        if node.operation != "reduce_deviations":
             return [self._across_lanes(terms, combine)]
 
         # Distances from one of the values are small, so their squares lose nothing to the mean.
@@ -108,20 +108,20 @@ class RowReductions:
         offset = self._times(first, self.gpu.approximate("reciprocal", count))
         return [pivot + offset, self.gpu.multiply_add(first, -offset, second)]
 
-    def _sum_and_spread(
+    def _sum_and_deviations(
         self, node: Node, counts: list[Value], tiles: list[list[Value]], pivot: Value
     ) -> tuple[Share, Share]:
-        """A row's, from each tile's count, mean and spread (Chan, Golub and LeVeque, 1979)."""
+        """A row's, from each tile's count, mean and deviations (Chan and others, 1979)."""
         firsts = [self._times(n, mean - pivot) for n, (mean, _) in zip(counts, tiles, strict=True)]
         seconds = [
-            self.gpu.multiply_add(first, mean - pivot, spread)
-            for first, (mean, spread) in zip(firsts, tiles, strict=True)
+            self.gpu.multiply_add(first, mean - pivot, deviations)
+            for first, (mean, deviations) in zip(firsts, tiles, strict=True)
         ]
         first, second = self._across_lanes(firsts), self._across_lanes(seconds)
         count = float(sum(node.parameter))
-        spread = self.gpu.multiply_add(first, self._times(first, -1 / count), second)
+        deviations = self.gpu.multiply_add(first, self._times(first, -1 / count), second)
         whole = self.gpu.multiply_add(pivot, count, first)
-        return [whole], [self.gpu.maximum(spread, jnp.float32(0))]
+        return [whole], [self.gpu.maximum(deviations, jnp.float32(0))]
 
     def _real_units(
         self, node: Node, tile: ThreadTile, shares: Sequence[Share], fill: Value

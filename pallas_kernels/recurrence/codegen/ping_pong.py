@@ -1,4 +1,4 @@
-"""Two sets of rows that take turns in one block group, so that each hides the other's waits.
+"""Ping-pong scheduling: two sets of rows take turns in a block group, and hide each other's waits.
 
 While the threads multiply one set's operands, the other's reach L2. While they do the first set's
 elementwise work, the other's are copied into the inbox. The stages and their exchanges know nothing
@@ -11,26 +11,29 @@ from typing import cast
 
 import jax.numpy as jnp
 
-from pallas_kernels.recurrence.evaluation import Share
-from pallas_kernels.recurrence.exchange import Exchange
+from pallas_kernels.recurrence.codegen.arithmetic import Share
+from pallas_kernels.recurrence.codegen.exchange import Exchange
+from pallas_kernels.recurrence.codegen.stage import Result, SharedStage
+from pallas_kernels.recurrence.codegen.thread_tile import ThreadTile
 from pallas_kernels.recurrence.expression import Node
-from pallas_kernels.recurrence.stage import Result, SharedStage
-from pallas_kernels.recurrence.thread_tile import ThreadTile
 from pallas_kernels.simt import Machine, Value
 
 
-def in_turns(gpu: Machine, stages: Sequence[SharedStage]) -> list[list["Turn"]]:
+def ping_pong(gpu: Machine, stages: Sequence[SharedStage]) -> list[list["PingPongStage"]]:
     """Each set's stages. All their products must gather."""
     gathered = [stage.exchanges.gathered for stage in stages]
     after_second = [*((each, -1) for each in gathered[1:]), (gathered[0], 1)]
     return [
-        [Turn(gpu, stage, 0, own, 1) for stage, own in zip(stages, gathered, strict=True)],
-        [Turn(gpu, stage, 1, *after) for stage, after in zip(stages, after_second, strict=True)],
+        [PingPongStage(gpu, stage, 0, own, 1) for stage, own in zip(stages, gathered, strict=True)],
+        [
+            PingPongStage(gpu, stage, 1, *after)
+            for stage, after in zip(stages, after_second, strict=True)
+        ],
     ]
 
 
 @dataclasses.dataclass(frozen=True)
-class Turn:
+class PingPongStage:
     """A `StageRunner` for one set of rows.
 
     Attributes:

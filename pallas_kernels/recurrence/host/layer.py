@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.recurrence import large_products
-from pallas_kernels.recurrence.clock import FEWEST_TO_SKIP, SPANS, row_spans
-from pallas_kernels.recurrence.columns import from_columns, places_of, side_by_side, to_columns
-from pallas_kernels.recurrence.evaluation import total
+from pallas_kernels.recurrence.codegen.arithmetic import total
+from pallas_kernels.recurrence.codegen.step_range import FEWEST_TO_SKIP, SPANS, row_spans
 from pallas_kernels.recurrence.expression import FLOAT, INTEGER
 from pallas_kernels.recurrence.hoisting import Arrays, Sources, hoist, with_stand_ins
+from pallas_kernels.recurrence.host import large_products
+from pallas_kernels.recurrence.host.columns import from_columns, places_of, side_by_side, to_columns
+from pallas_kernels.recurrence.host.weight_sets import over_weight_sets
 from pallas_kernels.recurrence.passes import (
     FLAGS,
     REAL,
@@ -25,10 +26,9 @@ from pallas_kernels.recurrence.passes import (
     operand_name,
 )
 from pallas_kernels.recurrence.planner import choose_schedule
-from pallas_kernels.recurrence.problem import Problem
+from pallas_kernels.recurrence.planning.problem import Problem
 from pallas_kernels.recurrence.program import Program
 from pallas_kernels.recurrence.schedules.base import Call
-from pallas_kernels.recurrence.sets import over_sets
 from pallas_kernels.recurrence.tracing.entries import Matmul
 from pallas_kernels.recurrence.tracing.graph import Cut
 from pallas_kernels.recurrence.tracing.jaxprs import Varies
@@ -172,7 +172,7 @@ class Layer:
 
     def _launch(self, program: Program, arrays: Named) -> Named:
         """Runs a pass on those of `arrays` that it reads."""
-        (batch, steps), sides, target = self.steps[0].shape[:2], self._sides, current_target()
+        (batch, steps), heads, target = self.steps[0].shape[:2], self._sides, current_target()
         descending = [reverse != program.backward for reverse in self.reverse]
         names = {slot.port.name for slot in program.inputs.values()}
         names |= {port.name for port in program.carries} | set(program.in_place.values())
@@ -189,11 +189,11 @@ class Layer:
             sets = len(_)
             if reason := size_reason(sets * batch, steps):  # vmap can enlarge a checked batch
                 raise ValueError(reason)
-            schedule = choose_schedule(Problem.of(program, sets, batch, sides, target))
+            schedule = choose_schedule(Problem.of(program, sets, batch, heads, target))
             return schedule.launch(Call(program, read, weights, steps, descending))
 
         read = {name: array for name, array in arrays.items() if name in names}
-        return over_sets(launch, read, weights, jnp.zeros(()))
+        return over_weight_sets(launch, read, weights, jnp.zeros(()))
 
     def _flags(self) -> jax.Array:
         def flags(direction: Direction) -> jax.Array:

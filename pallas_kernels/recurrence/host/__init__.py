@@ -1,0 +1,1 @@
+"""What XLA does on either side of a launch."""
