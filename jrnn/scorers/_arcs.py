@@ -58,8 +58,10 @@ def find_arcs(arcs: Arcs, sources: Array, labels: Array) -> Array:
 
 
 def _slot(sources: Any, labels: Any, seeds: Any, half: int, size: int) -> Any:
-    start = mix(sources.astype(np.uint32) ^ seeds[half]) >> 1  # so that the sum can't overflow
-    return (start + labels.astype(np.uint32)) % np.uint32(size) + np.uint32(half * size)
+    """The hash plus the label, modulo `size`. A source's labels share its one division."""
+    start = (mix(sources.astype(np.uint32) ^ seeds[half]) >> 1) % np.uint32(size)
+    slots = start + labels.astype(np.uint32)
+    return slots - np.uint32(size) * (slots >= size).astype(np.uint32) + np.uint32(half * size)
 
 
 def _place(

@@ -13,11 +13,8 @@ r"""Reads the ARPA format of back-off language models.
     -0.1  <s> yes
 
     \end\
-
-Lines are split as bytes, since a word may hold a space that isn't ASCII.
 """
 
-import array
 import codecs
 import collections
 import contextlib
@@ -34,11 +31,15 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm  # type: ignore[import-untyped]
 
+from jrnn.scorers._fields import Fields, WordNumbers
+
 FilePath = str | os.PathLike[str]
-_Lines = Iterator[tuple[int, bytes]]
+_Passage = tuple[int, bytes]  # whole lines, and the number of the first
 
 MOST_NGRAMS = 2**29  # their hash table is indexed by int32
 _END = b"\\end\\"
+_HEADING = re.compile(rb"^([ \t]*\\.*\n)", re.MULTILINE)
+_BLOCK_BYTES = 2**19
 _OTHER_FORMATS: dict[tuple[bytes, ...], str] = {  # by how they begin
     (b"mmap lm ",): "a KenLM binary. Pass the ARPA file that build_binary made it from",
     (b"SRILM_BINARY",): "an SRILM binary. Convert it with ngram -write-lm",
@@ -65,16 +66,16 @@ class Arpa(NamedTuple):
 
 def read_arpa(path: FilePath) -> Arpa:
     """Reads a plain or gzipped file, with a progress bar if standard error is a terminal."""
-    numbers: dict[bytes, int] = collections.defaultdict(itertools.count(1).__next__)
     sections: dict[int, Section] = {}
     with contextlib.closing(_blocks(path)) as blocks:
-        lines = enumerate(itertools.chain.from_iterable(blocks), 1)
-        counts, (line, heading) = _read_header(path, lines)
+        passages = _passages(blocks)
+        counts, (line, heading) = _read_header(path, passages)
+        numbers = WordNumbers(expected_words=counts[min(counts)][1])
         while heading != _END:
             match = re.fullmatch(rb"\\(\d+)-grams:", heading)
             if not match or (order := int(match[1])) not in counts or order in sections:
                 raise fault(path, line, f"{_quoted(heading)} is no section that is still to come.")
-            sections[order], (line, heading) = _read_section(path, lines, order, numbers)
+            sections[order], (line, heading) = _read_section(path, passages, order, numbers)
         collections.deque(blocks, maxlen=0)  # gzip checks its checksum at the very end
 
     for order, (line, count) in counts.items():
@@ -83,15 +84,15 @@ def read_arpa(path: FilePath) -> Arpa:
             raise fault(path, line, problem)
     highest = max((order for order, (_, count) in counts.items() if count), default=1)
     ordered = [sections.get(order, _empty_section(order)) for order in range(1, highest + 1)]
-    return Arpa(path, _decode_words(path, list(numbers), ordered), ordered)
+    return Arpa(path, _decode_words(path, list(numbers.numbers), ordered), ordered)
 
 
 def fault(path: FilePath, line: int, problem: str) -> ValueError:
     return ValueError(f"{path}, line {line}: {problem}")
 
 
-def _blocks(path: FilePath) -> Generator[list[bytes], None, None]:
-    """The file's lines, about a megabyte at a time. Half a line at its end is left out."""
+def _blocks(path: FilePath) -> Generator[bytes, None, None]:
+    """The file, many whole lines at a time. Half a line at its end is left out."""
     with open(os.fspath(path), "rb") as raw:
         is_gzip = raw.peek(2).startswith(b"\x1f\x8b")
         file = io.BufferedReader(gzip.GzipFile(fileobj=raw)) if is_gzip else raw
@@ -101,11 +102,13 @@ def _blocks(path: FilePath) -> Generator[list[bytes], None, None]:
         ) as bar:
             try:
                 _refuse_other_formats(path, file.peek(64).lstrip())
-                while block := file.readlines(2**20):
-                    is_whole = block[-1].endswith(b"\n") or block[-1].strip() == _END
-                    yield block if is_whole else block[:-1]
-                    if raw.seekable():
-                        bar.update(raw.tell() - bar.n)
+                # Latin-1 keeps every byte as it is, while any line end becomes a newline.
+                with io.TextIOWrapper(file, "latin-1") as text:
+                    while block := (text.read(_BLOCK_BYTES) + text.readline()).encode("latin-1"):
+                        whole, end, rest = block.removeprefix(codecs.BOM_UTF8).rpartition(b"\n")
+                        yield whole + end + (_END + b"\n") * (rest.strip() == _END)
+                        if raw.seekable():
+                            bar.update(raw.tell() - bar.n)
             except (EOFError, gzip.BadGzipFile, zlib.error) as error:
                 raise ValueError(f"{path} is cut off or damaged: gzip says: {error}.") from None
 
@@ -116,20 +119,28 @@ def _refuse_other_formats(path: FilePath, start: bytes) -> None:
             raise ValueError(f"{path} must be an ARPA file, but is {description}.")
 
 
+def _passages(blocks: Iterator[bytes]) -> Iterator[_Passage]:
+    """Cuts the blocks, so that each heading is a passage of its own."""
+    line = 1
+    for block in blocks:
+        for text in filter(None, _HEADING.split(block) if b"\\" in block else [block]):
+            yield line, text
+            line += int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
+
+
 def _read_header(
-    path: FilePath, lines: _Lines
-) -> tuple[dict[int, tuple[int, int]], tuple[int, bytes]]:
+    path: FilePath, passages: Iterator[_Passage]
+) -> tuple[dict[int, tuple[int, int]], _Passage]:
     """For each order the line that counts it and its count; and the heading that follows."""
-    for line, text in lines:  # noqa: B007
-        if text.removeprefix(codecs.BOM_UTF8).strip() == b"\\data\\":
+    for line, text in passages:  # noqa: B007
+        if text.strip() == b"\\data\\":
             break
     else:
         raise ValueError(
             f"{path} has no line \\data\\, so it is not an ARPA file in UTF-8, plain or gzipped."
         )
     counts: dict[int, tuple[int, int]] = {}
-    for line, text in lines:
-        text = text.strip()
+    for line, text in itertools.chain.from_iterable(map(_lines, passages)):
         if match := re.fullmatch(rb"ngram\s+([1-9]\d?)\s*=\s*(\d+)", text):
             counts[int(match[1])] = line, int(match[2])
             if (total := sum(count for _, count in counts.values())) > MOST_NGRAMS:
@@ -142,37 +153,59 @@ def _read_header(
     raise _cut_off(path, line)
 
 
+def _lines(passage: _Passage) -> Iterator[_Passage]:
+    first, text = passage
+    return enumerate(map(bytes.strip, text.split(b"\n")[:-1]), first)
+
+
 def _read_section(
-    path: FilePath, lines: _Lines, order: int, numbers: dict[bytes, int]
-) -> tuple[Section, tuple[int, bytes]]:
-    """The n-grams up to the next heading, and that heading. `numbers` numbers new words."""
-    words, places, values = array.array("i"), array.array("i"), array.array("d")
-    number_of, line = numbers.__getitem__, 0
-    for line, text in lines:
-        if not (fields := text.split()):
-            continue
-        if fields[0].startswith(b"\\"):
+    path: FilePath, passages: Iterator[_Passage], order: int, numbers: WordNumbers
+) -> tuple[Section, _Passage]:
+    """The n-grams up to the next heading, and that heading."""
+    parts, line, text = [_empty_section(order)], 0, b""
+    for line, text in passages:
+        if _HEADING.match(text):
             break
         try:
-            [back_off] = fields[order + 1 :] if len(fields) != order + 1 else [b"0"]
-            values.extend((float(fields[0]), float(back_off)))
+            parts.append(_parse(line, text, order, numbers))
         except ValueError:
-            expected = f"a log-probability, {order} word{'s' * (order > 1)} and perhaps a back-off"
-            raise fault(path, line, f"expected {expected}, not {_quoted(text)}.") from None
-        words.extend(map(number_of, fields[1 : order + 1]))
-        places.append(line)
+            raise _first_bad_line(path, (line, text), order) from None
     else:
-        raise _cut_off(path, line)
+        raise _cut_off(path, line + text.count(b"\n", 0, -1))
 
-    with np.errstate(over="ignore"):
-        logs = (np.asarray(values).reshape(-1, 2) * math.log(10)).astype(np.float32)
-    if not (is_sound := (logs < np.inf).all(axis=1)).all():
-        raise fault(path, places[is_sound.argmin()], "a log-probability can't be NaN or +inf.")
-    log_probs, back_offs = logs.T
-    section = Section(
-        np.asarray(words).reshape(-1, order), log_probs, back_offs, np.asarray(places)
-    )
+    section = Section(*map(np.concatenate, zip(*parts, strict=True)))
+    if not (is_sound := (section.log_probs < np.inf) & (section.back_offs < np.inf)).all():
+        problem = "a log-probability can't be NaN or +inf."
+        raise fault(path, section.lines[is_sound.argmin()], problem)
     return section, (line, text.strip())
+
+
+def _parse(first_line: int, text: bytes, order: int, numbers: WordNumbers) -> Section:
+    """The n-grams of a passage, or a ValueError if a line is neither one nor blank."""
+    fields, fields_before = Fields.split(text)
+    lines = np.flatnonzero(field_counts := np.diff(fields_before))
+    firsts, has_back_off = fields_before[lines], field_counts[lines] == order + 2
+    if not (has_back_off | (field_counts[lines] == order + 1)).all():
+        raise ValueError("A line has too few or too many fields.")
+
+    logs = np.zeros((2, len(lines)))
+    logs[0] = fields.take(firsts).floats()
+    logs[1, has_back_off] = fields.take(firsts[has_back_off] + order + 1).floats()
+    with np.errstate(over="ignore"):
+        log_probs, back_offs = (logs * math.log(10)).astype(np.float32)
+    words = numbers.of(fields.take(np.add.outer(firsts, range(1, order + 1)).ravel()))
+    places = (first_line + lines).astype(np.int32)
+    return Section(words.reshape(-1, order), log_probs, back_offs, places)
+
+
+def _first_bad_line(path: FilePath, passage: _Passage, order: int) -> ValueError:
+    for line, text in enumerate(passage[1].split(b"\n"), passage[0]):
+        try:
+            _parse(line, text + b"\n", order, WordNumbers(order))
+        except ValueError:
+            break
+    expected = f"a log-probability, {order} word{'s' * (order > 1)} and perhaps a back-off"
+    return fault(path, line, f"expected {expected}, not {_quoted(text)}.")
 
 
 def _empty_section(order: int) -> Section:
@@ -185,8 +218,8 @@ def _decode_words(path: FilePath, words: list[bytes], sections: list[Section]) -
     lines = np.zeros(1 + len(words), np.int32)
     lines[sections[0].words[:, 0]] = sections[0].lines
     for section in sections[1:]:
-        if len(unlisted := np.argwhere(lines[section.words] == 0)):
-            row, column = unlisted[0]
+        if not (is_listed := (lines > 0)[section.words]).all():
+            row, column = np.argwhere(~is_listed)[0]
             word = words[section.words[row, column] - 1]
             raise fault(path, section.lines[row], f"{_quoted(word)} is not among the 1-grams.")
     numbers = {}

@@ -18,6 +18,7 @@ from jrnn.scorers._arpa import Arpa, Section, fault
 
 START, END, UNKNOWN = "<s>", "</s>", "<unk>"
 UNLISTED_UNKNOWN = -100 * math.log(10)  # the log-probability that KenLM gives a missing <unk>
+_NEVER = np.float32(-99 * math.log(10))
 _NO_HISTORY = 2**31 - 1  # the source of the 1-grams, which are never looked up
 
 # Scalars, not one array: XLA then puts the look-ups of all orders into a neighbour's GPU kernel.
@@ -35,8 +36,10 @@ class BackOffModel(TypedDict):
 
 def ordinary_words(arpa: Arpa) -> dict[str, int]:
     """The words other than the three markers."""
-    markers = {arpa.words.get(START), arpa.words.get(END), unknown_word(arpa)}
-    return {word: number for word, number in arpa.words.items() if number not in markers}
+    words = arpa.words.copy()
+    for marker in START, END, UNKNOWN if UNKNOWN in words else UNKNOWN.upper():
+        words.pop(marker, None)
+    return words
 
 
 def unknown_word(arpa: Arpa) -> int:
@@ -44,18 +47,28 @@ def unknown_word(arpa: Arpa) -> int:
     return arpa.words.get(UNKNOWN) or arpa.words.get(UNKNOWN.upper()) or len(arpa.words) + 1
 
 
-def build_model(arpa: Arpa) -> BackOffModel:
+def rarest_log_prob(arpa: Arpa) -> float:
+    """The lowest 1-gram, apart from the markers' and those at -99, which stands for never."""
+    unigrams = arpa.sections[0]
+    markers = [arpa.words.get(START, 0), arpa.words.get(END, 0)]
+    counts = ~np.isin(unigrams.words[:, 0], markers) & (unigrams.log_probs > _NEVER)
+    return unigrams.log_probs[counts].min(initial=0)
+
+
+def build_model(arpa: Arpa, unlisted_unknown: float) -> BackOffModel:
+    """`unlisted_unknown` is the log-probability of <unk> if the file has none."""
     if missing := [marker for marker in (START, END) if marker not in arpa.words]:
         raise ValueError(
             f"{arpa.path} has no 1-gram {missing[0]}. Estimate the model with sentence markers."
         )
     words = max(len(arpa.words), unknown_word(arpa))
-    sources, labels, numbers = _number_ngrams(arpa.sections, words)
+    sections = [_with_each_marker_once(arpa), *arpa.sections[1:]]
+    sources, labels, numbers = _number_ngrams(sections, words)
 
     log_probs = np.full(1 + len(sources), np.inf, np.float32)
     back_offs = np.zeros_like(log_probs)
-    log_probs[unknown_word(arpa)] = UNLISTED_UNKNOWN
-    for section, arcs in zip(arpa.sections, numbers, strict=True):
+    log_probs[unknown_word(arpa)] = unlisted_unknown
+    for section, arcs in zip(sections, numbers, strict=True):
         _refuse_repeats(arpa, section, arcs)
         log_probs[arcs], back_offs[arcs] = section.log_probs, section.back_offs
     return BackOffModel(
@@ -85,6 +98,17 @@ def log_probability(model: BackOffModel, history: History, words: Array) -> Arra
 def extend(model: BackOffModel, history: History, word: Array) -> History:
     """The history after one more word."""
     return word, *(find_arcs(model["arcs"], context, word) for context in history[:-1])
+
+
+def _with_each_marker_once(arpa: Arpa) -> Section:
+    """The 1-grams. As in KenLM, the first <s> and </s> count, and the last <unk>."""
+    unigrams = arpa.sections[0]
+    starts, ends, unknowns = (
+        np.flatnonzero(unigrams.words[:, 0] == marker)
+        for marker in (arpa.words[START], arpa.words[END], unknown_word(arpa))
+    )
+    repeats = np.concatenate([starts[1:], ends[1:], unknowns[:-1]])
+    return Section(*(np.delete(field, repeats, axis=0) for field in unigrams))
 
 
 def _number_ngrams(

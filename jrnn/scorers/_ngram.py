@@ -8,14 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jrnn._pytrees import exportable
 from jrnn.scorers import _back_off
 from jrnn.scorers._arpa import FilePath, read_arpa
 from jrnn.scorers._back_off import History
 from jrnn.scorers._scorer import LookUpScorer
-from jrnn.scorers._vocabulary import check_vocabulary, refuse_mismatch
+from jrnn.scorers._vocabulary import check_vocabulary, composed, refuse_mismatch, refuse_other_names
 
 
 @final
+@exportable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class NGram(LookUpScorer):
@@ -46,21 +48,25 @@ class NGram(LookUpScorer):
                 the model lacks counts as `<unk>`.
 
         Raises:
-            ValueError: If the file is not sound, or shares almost nothing with the vocabulary.
+            ValueError: If the file is not sound, or writes its tokens unlike the vocabulary.
         """
         tokens = check_vocabulary(vocabulary)
         arpa = read_arpa(path)
-        model, words = _back_off.build_model(arpa), _back_off.ordinary_words(arpa)
+        model = _back_off.build_model(arpa, _back_off.UNLISTED_UNKNOWN)
+        listed = _back_off.ordinary_words(arpa)
+        words = {composed(word): number for word, number in listed.items()} | listed
+        tokens = [token if token in listed else composed(token) for token in tokens]
         refuse_mismatch(
             path,
             tokens,
-            words,
+            listed,
             usable=len(words.keys() & tokens),
             usable_in_any_case=len({*map(str.lower, words)} & {*map(str.lower, tokens)}),
-            possible=min(len(words), len(tokens)),
+            possible=min(len(listed), len(tokens)),
         )
+        refuse_other_names(path, [*map(composed, tokens)], [*map(composed, listed)])
         unknown = _back_off.unknown_word(arpa)
-        return cls(model, jnp.array([arpa.words.get(each, unknown) for each in tokens], jnp.int32))
+        return cls(model, jnp.array([words.get(token, unknown) for token in tokens], jnp.int32))
 
     def initial_state(self) -> History:
         return _back_off.start(self.model)

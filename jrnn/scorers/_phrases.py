@@ -1,9 +1,8 @@
-"""Hot words: an Aho–Corasick automaton, whose state is the longest begun phrase."""
+"""Hot words as sequences of classes."""
 
-import collections
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any, Self, TypedDict, final
+from typing import final
 
 import jax
 import jax.numpy as jnp
@@ -11,32 +10,26 @@ import numpy as np
 from jax import Array
 
 from jrnn import _checks
-from jrnn.scorers._arcs import NO_ARC, Arcs, build_arcs, find_arcs
-from jrnn.scorers._scorer import Scorer
-
-_ROOT = 0
-
-
-class _Automaton(TypedDict):
-    arcs: Arcs  # the moves that continue a phrase
-    targets: Array  # [1 + arcs]
-    beginnings: Array  # [V]: where each label leads otherwise
-    finished: Array  # [states]: the summed lengths of the phrases that end here
-    unfinished: Array  # [states]: the labels seen of the longest phrase that can go on
+from jrnn._pytrees import exportable
+from jrnn.scorers._phrase_automaton import ROOT, Automaton, build_automaton, move
+from jrnn.scorers._scorer import CreditScorer
 
 
 @final
-@jax.tree_util.register_pytree_with_keys_class
+@exportable
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(init=False, eq=False, repr=False)
-class Phrases(Scorer):
-    """Favours given phrases, such as names: 1 for each label of each occurrence of one.
+class Phrases(CreditScorer):
+    """Favours sequences of classes: 1 for each label of each occurrence of one.
 
-    Occurrences may overlap. A phrase is credited label by label, so that it survives in the beam,
-    and the credit is taken back if it isn't finished.
+    Occurrences may overlap, and may lie inside words: for text, use `HotWords`. A phrase is
+    credited label by label, so that it survives in the beam, and the credit is taken back if it
+    isn't finished.
 
     Args:
         phrases: Sequences of classes, of any lengths. One that is given twice counts once.
         num_classes: V, the blank included.
+        automaton: In place of those, what a checkpoint holds: `Phrases(**restored)`.
 
     Examples:
         >>> names = jrnn.scorers.Phrases([[2, 1]], num_classes=3)
@@ -45,42 +38,43 @@ class Phrases(Scorer):
         [2, 1]
     """
 
-    automaton: _Automaton
+    automaton: Automaton
 
-    def __init__(self, phrases: Iterable[Sequence[int]], num_classes: int) -> None:
-        classes = _checks.size("num_classes", num_classes)
-        checked = [_check(f"phrases[{n}]", phrase, classes) for n, phrase in enumerate(phrases)]
-        self.automaton = _build(checked, classes)
+    def __init__(
+        self,
+        phrases: Iterable[Sequence[int]] = (),
+        num_classes: int | None = None,
+        *,
+        automaton: Automaton | None = None,
+    ) -> None:
+        if automaton is None:
+            classes = _checks.size("num_classes", num_classes)
+            checked = [_check(f"phrases[{n}]", each, classes) for n, each in enumerate(phrases)]
+            automaton = build_automaton(checked, sizes=[1] * classes, gap=0)
+        self.automaton = automaton
 
     def initial_state(self) -> Array:
-        return jnp.int32(_ROOT)
+        return jnp.int32(ROOT)
 
     def scores(self, state: Array) -> Array:
-        tables = self.automaton
-        after = self.advance(state, jnp.arange(len(tables["beginnings"]), dtype=jnp.int32))
-        return tables["finished"][after] + tables["unfinished"][after] + self.final_score(state)
+        after = self.advance(state, jnp.arange(len(self.automaton["beginnings"]), dtype=jnp.int32))
+        return self.automaton["finished"][after] + self._credit(after) - self._credit(state)
 
     def advance(self, state: Array, label: Array) -> Array:
-        tables = self.automaton
-        arc = find_arcs(tables["arcs"], state, jnp.asarray(label, jnp.int32))
-        return jnp.where(arc == NO_ARC, tables["beginnings"][label], tables["targets"][arc])
+        return move(self.automaton, state, label)
 
     def final_score(self, state: Array) -> Array:
-        return -self.automaton["unfinished"][state]
+        return -self._credit(state)
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
-        return [(jax.tree_util.GetAttrKey("automaton"), self.automaton)], None
-
-    @classmethod
-    def tree_unflatten(cls, _: None, children: Iterable[Any]) -> Self:
-        scorer = object.__new__(cls)
-        [scorer.automaton] = children
-        return scorer
+    def _credit(self, state: Array) -> Array:
+        return self.automaton["unfinished"][state]
 
 
 def _check(name: str, phrase: Sequence[int], classes: int) -> list[int]:
     if isinstance(phrase, str):
-        raise TypeError(f"{name} must be classes, but is the text {phrase!r}. Tokenize it first.")
+        raise TypeError(
+            f"{name} must be classes, but is the text {phrase!r}. Tokenize it, or use HotWords."
+        )
     labels = np.asarray(_checks.integers(name, phrase))
     _checks.shape(name, labels, (labels.size,), "must be one sequence", "Pass a list of phrases.")
     if len(bad := labels[(labels < 0) | (labels >= classes)]):
@@ -89,44 +83,3 @@ def _check(name: str, phrase: Sequence[int], classes: int) -> list[int]:
             "Pass phrases without padding."
         )
     return labels.tolist()
-
-
-def _build(phrases: list[list[int]], classes: int) -> _Automaton:
-    children, depths, ends = _prefix_tree(phrases)
-    finished, unfinished = np.zeros((2, len(children)), np.float32)
-    moves: list[dict[int, int]] = [{} for _ in children]
-    # A state's suffix is the longest other state that it ends with. Being shorter, it comes first.
-    waiting = collections.deque((state, _ROOT) for state in children[_ROOT].values())
-    while waiting:
-        state, suffix = waiting.popleft()
-        moves[state] = moves[suffix] | children[state]
-        finished[state] = finished[suffix] + (depths[state] if state in ends else 0)
-        unfinished[state] = depths[state] if children[state] else unfinished[suffix]
-        for label, child in children[state].items():
-            waiting.append((child, moves[suffix].get(label) or children[_ROOT].get(label, _ROOT)))
-
-    arcs = ((state, *move) for state, row in enumerate(moves) for move in row.items())
-    sources, labels, targets = np.fromiter(arcs, np.dtype((np.int32, 3))).T
-    beginnings = [children[_ROOT].get(label, _ROOT) for label in range(classes)]
-    return _Automaton(
-        arcs=build_arcs(sources, labels, classes),
-        targets=jnp.asarray(np.insert(targets, 0, _ROOT)),
-        beginnings=jnp.asarray(np.array(beginnings, np.int32)),
-        finished=jnp.asarray(finished),
-        unfinished=jnp.asarray(unfinished),
-    )
-
-
-def _prefix_tree(phrases: list[list[int]]) -> tuple[list[dict[int, int]], list[int], set[int]]:
-    """Each state's children by label, each state's depth, and the states that are phrases."""
-    children: list[dict[int, int]] = [{}]
-    depths, ends = [0], set()
-    for phrase in phrases:
-        state = _ROOT
-        for depth, label in enumerate(phrase, 1):
-            state = children[state].setdefault(label, len(children))
-            if state == len(children):
-                children.append({})
-                depths.append(depth)
-        ends.add(state)
-    return children, depths, ends

@@ -54,3 +54,14 @@ class LookUpScorer(Scorer):
     @abc.abstractmethod
     def _scores_of(self, state: Any, labels: Array) -> Array:
         """`scores(state)[labels]`."""
+
+
+class CreditScorer(Scorer):
+    """A scorer that pays for a phrase before it is finished, and takes that back if it never is.
+
+    Its `advance` takes many labels at once too.
+    """
+
+    @abc.abstractmethod
+    def _credit(self, state: Any) -> Array:
+        """What it has paid so far for unfinished phrases."""

@@ -11,21 +11,25 @@ import numpy as np
 from jax import Array
 
 from jrnn import _checks
-from jrnn._pytrees import where
+from jrnn._pytrees import exportable, where
 from jrnn.scorers import _back_off
 from jrnn.scorers._arpa import FilePath, read_arpa
 from jrnn.scorers._back_off import History
 from jrnn.scorers._lexicon import EMPTY, NO_WORD, Lexicon, build_lexicon, spell
 from jrnn.scorers._scorer import LookUpScorer
-from jrnn.scorers._vocabulary import check_vocabulary, refuse_mismatch
+from jrnn.scorers._vocabulary import Spelling, check_vocabulary, refuse_mismatch
 
-_WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's mark
 _LOWEST_GUESS = _back_off.UNLISTED_UNKNOWN  # a guess of -inf could never be taken back
 
 _State = tuple[History, Array]  # the finished words, and the lexicon's state
 
 
+class _LookAheadLexicon(Lexicon):
+    best_log_probs: Array  # [states]: of the likeliest word that begins with the prefix
+
+
 @final
+@exportable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class WordNGram(LookUpScorer):
@@ -46,7 +50,7 @@ class WordNGram(LookUpScorer):
     """
 
     model: _back_off.BackOffModel
-    lexicon: Lexicon
+    lexicon: _LookAheadLexicon
     ends_word: Array  # [V]: whether each class ends the word before it
     unknown_score: Array
 
@@ -57,17 +61,18 @@ class WordNGram(LookUpScorer):
         vocabulary: Sequence[str],
         *,
         separator: str | None = " ",
-        unknown_score: float = -20.0,
+        unknown_score: float = -8.0,
     ) -> Self:
         """Reads a model.
 
         Args:
             path: An ARPA file in UTF-8, plain or gzipped.
             vocabulary: The token of each of the V classes; any string for the blank. A token that
-                starts with `▁` begins a word.
+                starts with `▁` or `Ġ` begins a word.
             separator: The token that ends a word. None if each sequence is a single word.
             unknown_score: What a word outside the model adds, besides counting as `<unk>`. With
-                -inf, only the model's words can be spelled.
+                -inf, only the model's words can be spelled. If the file has no `<unk>`, that is as
+                likely as its rarest word.
 
         Raises:
             ValueError: If the file is not sound, if the tokens can spell almost none of its words,
@@ -76,29 +81,32 @@ class WordNGram(LookUpScorer):
         tokens = check_vocabulary(vocabulary)
         if unknown_score != -math.inf:
             unknown_score = _checks.number("unknown_score", unknown_score)
-        ends_word = [token == separator or token.startswith(_WORD_START) for token in tokens]
-        if separator is not None and not any(ends_word):
-            raise ValueError(
-                f"separator is {separator!r}, which is not in the vocabulary, and no token starts "
-                f"with {_WORD_START}. Pass the token that parts words, or None for single words."
-            )
-        texts = ["" if each == separator else each.removeprefix(_WORD_START) for each in tokens]
+        spelling = Spelling.of(tokens, separator)
 
         arpa = read_arpa(path)
-        model, words = _back_off.build_model(arpa), _back_off.ordinary_words(arpa)
-        usable = _within_alphabet(words, texts)
-        in_any_case = _within_alphabet(map(str.lower, words), map(str.lower, texts))
+        model = _back_off.build_model(arpa, _back_off.rarest_log_prob(arpa))
+        listed = _back_off.ordinary_words(arpa)
+        guesses = np.maximum(np.asarray(model["log_probs"])[: 1 + len(arpa.words)], _LOWEST_GUESS)
+        words = _as_written(listed, spelling, guesses)
+        usable = _within_alphabet(words, spelling.texts)
+        in_any_case = _within_alphabet(map(str.lower, words), map(str.lower, spelling.texts))
         refuse_mismatch(
             path,
             tokens,
-            words,
+            listed,
             usable=len(usable),
             usable_in_any_case=len(set(in_any_case)),
-            possible=len(words),
+            possible=len(listed),
         )
-        guesses = np.maximum(np.asarray(model["log_probs"])[: 1 + len(arpa.words)], _LOWEST_GUESS)
-        lexicon = build_lexicon({word: words[word] for word in usable}, guesses, texts)
-        return cls(model, lexicon, jnp.array(ends_word), jnp.float32(unknown_score))
+        numbers = [words[word] for word in usable]
+        lexicon, trie = build_lexicon(dict(zip(usable, numbers, strict=True)), spelling.texts)
+        best_log_probs = jnp.asarray(trie.highest_below(guesses[numbers]))
+        return cls(
+            model,
+            _LookAheadLexicon(**lexicon, best_log_probs=best_log_probs),
+            jnp.array(spelling.ends_word),
+            jnp.float32(unknown_score),
+        )
 
     def initial_state(self) -> _State:
         return _back_off.start(self.model), jnp.int32(EMPTY)
@@ -125,8 +133,17 @@ class WordNGram(LookUpScorer):
         history, prefix = state
         return history[:-1], prefix
 
+    def _is_after_separator(self, state: _State, last_label: Array) -> Array:
+        return self.ends_word[last_label] & (state[1] == EMPTY)
+
+    def _finished_words(self, state: _State) -> tuple[Array, Array]:
+        """The last words, without one that may not end here, and whether there is no such word."""
+        history, score = self._finish_word(state)
+        can_end = score != -jnp.inf
+        return jnp.stack(where(can_end, history, state[0])), can_end
+
     def _spell(self, prefix: Array, labels: Array) -> Array:
-        return spell(self.lexicon, jnp.where(self.ends_word[labels], EMPTY, prefix), labels)
+        return spell(self.lexicon, prefix, labels, self.ends_word[labels])
 
     def _finish_word(self, state: _State) -> tuple[History, Array]:
         """The history with the word that is being spelled, if any, and that word's score."""
@@ -149,6 +166,15 @@ class WordNGram(LookUpScorer):
     def _paid(self, state: _State) -> Array:
         guess = self._guess(state[1])
         return jnp.where(guess == -jnp.inf, 0, guess)  # a forbidden word stays forbidden
+
+
+def _as_written(words: dict[str, int], spelling: Spelling, log_probs: np.ndarray) -> dict[str, int]:
+    """The words' numbers by how the tokens write them. Of two that are alike, the likelier's."""
+    written = dict(zip(map(spelling.written, words), words.values(), strict=True))
+    if len(written) < len(words):
+        likeliest_last = sorted(words, key=lambda word: log_probs[words[word]])
+        written = {spelling.written(word): words[word] for word in likeliest_last}
+    return written
 
 
 def _within_alphabet(words: Iterable[str], texts: Iterable[str]) -> list[str]:

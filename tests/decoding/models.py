@@ -54,11 +54,23 @@ def log_probability(model, words):
     return LN10 * sum(map(conditional, histories, known[1:]))
 
 
-def word_score(model, tokens, unknown_score, separator=" "):
+def words_of(tokens, separator=" "):
     text = "".join(" " if token == separator else token for token in tokens)
-    words = re.findall("[^ ▁]+", text)
-    penalties = [unknown_score for word in words if (word,) not in model]
-    return log_probability(model, words) + sum(penalties)
+    return re.findall("[^ ▁Ġ]+", text)
+
+
+def word_score(model, tokens, unknown_score):
+    ordinary = {ngram[0]: model[ngram][0] for ngram in model if len(ngram) == 1}
+    ordinary = {word: value for word, value in ordinary.items() if word not in ("<s>", "</s>")}
+    penalties = [unknown_score for word in words_of(tokens) if word not in ordinary]
+    model = {("<unk>",): (min(ordinary.values()), None)} | model
+    return log_probability(model, words_of(tokens)) + sum(penalties)
+
+
+def hot_word_score(phrases, tokens):
+    words = words_of(tokens)
+    places = itertools.product({tuple(each.split()) for each in phrases}, range(len(words)))
+    return sum(len(" ".join(each)) for each, n in places if tuple(words[n : n + len(each)]) == each)
 
 
 def phrase_score(phrases, labels):

@@ -10,13 +10,23 @@ import jax
 import numpy as np
 import pytest
 
-from jrnn.scorers import NGram
+from jrnn.scorers import NGram, _arpa, _fields
 from tests.decoding import models
 from tests.decoding.test_scorers import check
 
-TOKENS = ["_", "a", "é", "b\N{NO-BREAK SPACE}c", "\\d", "-1"]
+TOKENS = [
+    "_",
+    "a",
+    "é",
+    "b\N{NO-BREAK SPACE}c",
+    "\\d",
+    "-1",
+    "\fg",
+    "a long word".replace(" ", "\v") * 2,
+]
 MODEL = models.random_model(TOKENS[1:], 3, share=0.2)
 TEXT = models.arpa_text(MODEL)
+UNKNOWN_LINE = re.search(r"\n\S+\t<unk>[\t\n]", TEXT)[0]
 SMALL = models.arpa_text(
     {("<s>",): (-99, -1), ("</s>",): (-1, None), ("a",): (-2, -3), ("<s>", "a"): (-4, None)}
 )
@@ -31,11 +41,16 @@ FORMS = {
     "gzipped": gzip.compress(TEXT.encode()),
     "spaces": TEXT.replace("\t", "  ").replace("\n", " \n"),
     "windows": "\ufeff" + TEXT.replace("\n", "\r\n"),
+    "carriage returns": TEXT.replace("\n", "\r"),
     "preamble": b"Made on a whim. \\data\\ marks the start.\nngram 1=nr\n"
     + b"\xe9\n\n"
     + TEXT.encode(),
     "irstlm": "\n" + re.sub(r"ngram (\d)=", r"ngram  \1=     ", TEXT),
     "no blank lines": TEXT.replace("\n\n", "\n").strip(),
+    "exponents": re.sub(r"(?m)^-[\d.]+", lambda number: f"{float(number[0]):.6E}", TEXT),
+    "repeated markers": TEXT.replace("ngram 1=10", "ngram 1=13")
+    .replace(UNKNOWN_LINE, "\n-9\t<unk>" + UNKNOWN_LINE)
+    .replace("\n\n\\2-grams", "\n-9\t</s>\n-9\t<s>\t-9\n\n\\2-grams"),
     "capital unk": TEXT.replace("<unk>", "<UNK>"),
     "zero back-offs": re.sub(r"(?m)^(-[^\t]*\t[^\t\n]*)$", r"\1\t0", TEXT),
     "empty order": TEXT.replace("\n\n\\1-", "\nngram 4=0\n\n\\1-").replace(
@@ -49,6 +64,41 @@ def test_every_form_reads_like_the_clean_file(form, tmp_path):
     assert FORMS[form] != TEXT
     same = jax.tree.map(np.array_equal, read(FORMS[form], tmp_path), read(TEXT, tmp_path))
     assert jax.tree.all(same)
+
+
+def test_where_the_blocks_end_changes_nothing(tmp_path, monkeypatch):
+    expected = read(TEXT, tmp_path)
+    for size in 1, 7, 100:
+        monkeypatch.setattr(_arpa, "_BLOCK_BYTES", size)
+        assert jax.tree.all(jax.tree.map(np.array_equal, read(TEXT, tmp_path), expected))
+        with pytest.raises(ValueError, match="line 11: expected"):
+            read(SMALL.replace("-4", "x"), tmp_path)
+
+
+def fields_of(texts):
+    return _fields.Fields.split(" ".join(texts).encode() + b"\n")[0]
+
+
+def test_numbers_are_read_or_refused_as_python_does():
+    rng = random.Random(0)
+    texts = ["".join(rng.choices("0123456789.-e+", k=rng.randint(1, 5))) for _ in range(2000)]
+    texts += [f"{rng.uniform(-99, 9):.{digits}f}" for digits in range(40)] + ["-inf", "9" * 300]
+    numbers = {}
+    for text in texts:
+        try:
+            numbers[text] = float(text)
+        except ValueError:
+            with pytest.raises(ValueError, match="convert"):
+                fields_of(["1", text]).floats()
+    np.testing.assert_allclose(fields_of(numbers).floats(), list(numbers.values()), rtol=1e-14)
+
+
+def test_words_that_share_a_slot_or_a_long_beginning_keep_their_own_numbers():
+    rng, numbers, expected = random.Random(0), _fields.WordNumbers(expected_words=1), {}
+    for _ in range(20):
+        words = ["a" * rng.randrange(20) + rng.choice("ab\0") for _ in range(50)]
+        wanted = [expected.setdefault(word, len(expected) + 1) for word in words]
+        assert numbers.of(fields_of(words)).tolist() == wanted
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -81,6 +131,7 @@ def test_lines_and_sections_may_come_in_any_order(seed, tmp_path):
             SMALL.replace("2=1", "2=2").replace("-4", "-5 <s> a\n-4"),
             "line 12: .*on line 11 already",
         ),
+        (SMALL.replace("1=3", "1=4").replace("-2", "-5 a\n-2"), "line 9: .*on line 8 already"),
         (SMALL.replace("</s>", "b"), "no 1-gram </s>"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 50 else "",

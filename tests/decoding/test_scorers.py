@@ -1,6 +1,8 @@
 """Each scorer's total, through its public methods, against a plain count."""
 
 import itertools
+import random
+import unicodedata
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +12,14 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jrnn import ShapeError
-from jrnn.scorers import NGram, Phrases, WordNGram, _arcs
+from jrnn.scorers import HotWords, NGram, Phrases, WordNGram, _arcs
 from tests.decoding import models
 
 WORDS = ["a", "ab", "abc", "ba", "cab", "é"]
 LETTERS = ["_", "a", "b", "c", "é", " "]
 PIECES = ["<blank>", "▁", "▁a", "▁ba", "a", "b", "ab", "bc", "▁c", "b", " "]
+ALPHABET, CODES = "_ abcdefghijklmnopqrstuvwxyz", [chr(100 + label) for label in range(1, 28)]
+BYTE_PIECES = [piece.replace("▁", "Ġ") for piece in PIECES]
 
 
 @jax.jit
@@ -48,7 +52,12 @@ def test_ngram_equals_the_recursion(order, unknown, tmp_path):
 
 @pytest.mark.parametrize(
     ("tokens", "unknown", "unknown_score"),
-    [(LETTERS, True, -7.0), (LETTERS, True, -np.inf), (PIECES, False, 2.0)],
+    [
+        (LETTERS, True, -7.0),
+        (LETTERS, True, -np.inf),
+        (PIECES, False, 2.0),
+        (BYTE_PIECES, True, -1.0),
+    ],
 )
 def test_word_ngram_scores_the_words_spelled(tokens, unknown, unknown_score, tmp_path):
     model = models.random_model(WORDS, 3, unknown=unknown)
@@ -62,7 +71,7 @@ def test_a_word_is_charged_its_likeliest_ending_at_once(tmp_path):
     model |= {("ab",): (-3, None), ("abc",): (-2, None), ("ba",): (-4, None)}
     scorer = WordNGram.from_arpa(models.write(model, tmp_path), LETTERS, separator=None)
     scores = jax.jit(lambda scorer: scorer.scores(scorer.initial_state()))(scorer)
-    assert_allclose(scores[1:4], models.LN10 * np.array([-2, -4, -1]) - [0, 0, 20], rtol=1e-6)
+    assert_allclose(scores[1:4], models.LN10 * np.array([-2, -4, -1]) - [0, 0, 8], rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -72,6 +81,88 @@ def test_a_word_is_charged_its_likeliest_ending_at_once(tmp_path):
 )
 def test_phrases_count_every_occurrence(phrases):
     check(Phrases(phrases, 4), range(4), lambda labels: models.phrase_score(phrases, labels))
+
+
+@pytest.mark.parametrize("tokens", [LETTERS, PIECES, BYTE_PIECES], ids=["letters", "▁", "Ġ"])
+def test_hot_words_count_every_occurrence_as_whole_words(tokens):
+    phrases = ["a", "ab", " a  b\n", "a b", "b a b", "a a", "ba", "b ab c", "abbc", ""]
+    wanted = check(
+        HotWords(phrases, tokens), tokens, lambda tokens: models.hot_word_score(phrases, tokens)
+    )
+    assert len(np.unique(wanted)) > 4
+
+
+def total(scorer, tokens, said):
+    return totals(scorer, np.int32([[*map(tokens.index, said), 0]]))[0, -1]
+
+
+@pytest.mark.slow
+def test_ten_thousand_hot_words():
+    rng, tokens = random.Random(0), ["_", "|", *"abcdefgh", "ab", "cde"]
+    words = ["".join(rng.choices("abcdefgh", k=rng.randint(2, 9))) for _ in range(6000)]
+    phrases = [" ".join(rng.choices(words, k=rng.randint(1, 3))) for _ in range(10_000)]
+    text = " ".join(rng.choices(phrases, k=20))
+    scorer = HotWords(phrases, tokens, separator="|")
+    assert total(scorer, tokens, text.replace(" ", "|")) == models.hot_word_score(phrases, text)
+
+
+@pytest.mark.parametrize(
+    ("phrases", "tokens", "error", "message"),
+    [
+        (["ab", "Ab"], LETTERS, ValueError, "can't spell the phrase 'Ab'"),
+        (["cb", "ac"], PIECES, ValueError, "can't spell the phrase 'ac'"),
+        (["b a", "a b"], ["_", "▁a", "b"], ValueError, "can't spell the phrase 'a b'"),
+        (["a"], ["_", "a", "|"], ValueError, "separator is ' '"),
+        ("ab", LETTERS, TypeError, r"Pass \['ab'\]"),
+        ([[1, 2]], LETTERS, TypeError, r"phrases\[0\].*use Phrases"),
+    ],
+)
+def test_bad_hot_words_are_refused(phrases, tokens, error, message):
+    with pytest.raises(error, match=message):
+        HotWords(phrases, tokens)
+
+
+@pytest.mark.parametrize("form", ["NFC", "NFD"])
+@pytest.mark.parametrize("accented", [["é"], ["e\u0301"], ["e", "\u0301"]], ids=ascii)
+def test_accents_match_in_either_normal_form(form, accented, tmp_path):
+    tokens, letter = ["_", " ", "a", *accented], unicodedata.normalize(form, "é")
+    said = ["a", *accented]
+    assert total(HotWords(["a" + letter], tokens), tokens, said) == 2
+    words, letters = models.random_model(["a" + letter], 1), models.random_model(["a", letter], 1)
+    scorer = WordNGram.from_arpa(models.write(words, tmp_path), tokens)
+    assert_allclose(
+        total(scorer, tokens, said), models.log_probability(words, ["a" + letter]), 1e-6
+    )
+    if len(accented) == 1:
+        scorer = NGram.from_arpa(models.write(letters, tmp_path), tokens)
+        expected = models.log_probability(letters, ["a", letter])
+        assert_allclose(total(scorer, tokens, said), expected, 1e-6)
+
+
+def test_byte_level_tokens_spell_in_utf_8(tmp_path):
+    visible = [
+        *range(ord("!"), ord("~") + 1),
+        *range(ord("¡"), ord("¬") + 1),
+        *range(ord("®"), 324),
+    ]
+    tokens, said = ["<pad>", *map(chr, visible), "Ġjos", "Ã©"], ["Ġjos", "Ã©", "Ġ", "Ã", "ł"]
+    assert total(HotWords(["josé à"], tokens), tokens, said) == 6
+    model = models.random_model(["josé", "à"], 1)
+    scorer = WordNGram.from_arpa(models.write(model, tmp_path), tokens)
+    assert_allclose(total(scorer, tokens, said), models.log_probability(model, ["josé", "à"]), 1e-6)
+
+
+def test_a_class_that_is_named_like_a_marker_is_unknown(tmp_path):
+    model, tokens = models.random_model("ab", 2), ["_", "a", "b", "<s>", "</s>"]
+    scorer = NGram.from_arpa(models.write(model, tmp_path), tokens)
+    check(scorer, "_ab??", lambda tokens: models.log_probability(model, tokens))
+
+
+def test_a_missing_unk_is_as_likely_as_the_rarest_word_that_can_occur(tmp_path):
+    log_probs = {"<s>": -99, "</s>": -7, "a": -1, "b": -3, "ab": -99, "ba": "-inf"}
+    path = models.write({(word,): (value, None) for word, value in log_probs.items()}, tmp_path)
+    scorer = WordNGram.from_arpa(path, LETTERS, unknown_score=0)
+    assert_allclose(total(scorer, LETTERS, "cc"), models.LN10 * (-3 - 7), 1e-6)
 
 
 def test_a_begun_phrase_has_credit():
@@ -102,6 +193,13 @@ def test_bad_phrases_are_refused(phrases, error, message):
         (NGram, ["yes", "no"], "_yesno", ValueError, "share almost nothing.*WordNGram"),
         (WordNGram, ["да", "нет"], "_yesno ", ValueError, "share almost nothing"),
         (WordNGram, ["yes", "no"], "_yesno|", ValueError, "separator is ' '"),
+        (NGram, "ab'|", "_ab ", ValueError, r"token ' '.*calls it '\|'"),
+        (NGram, "ab_", "_ab ", ValueError, "token ' '.*calls it '_'"),
+        (NGram, ["a", "b", "<space>"], "_ab|", ValueError, r"token '\|'.*calls it '<space>'"),
+        (NGram, "aé", "_ae\u0301", ValueError, "normal form: 'é'"),
+        (NGram, "ae\u0301", "_aé", ValueError, "normal form: 'é'"),
+        (NGram, CODES, ALPHABET, ValueError, r"vocabulary \[chr\(100 \+ i\) for i in range\(28"),
+        (WordNGram, CODES, ALPHABET, ValueError, r"chr\(100 \+ i\)"),
         (NGram, "ab", {"_": 0, "a": 1}, TypeError, r"sorted\(vocabulary"),
         (NGram, "ab", [None, "a"], TypeError, r"vocabulary\[0\]"),
     ],
@@ -117,9 +215,12 @@ def test_a_vocabulary_may_be_much_larger_than_the_model(tokens, tmp_path):
     assert scorer.words.shape == (len(tokens),)
 
 
-@pytest.mark.parametrize("kind", [NGram, WordNGram])
-def test_orbax_restores_a_scorer_without_its_file(kind, tmp_path):
-    scorer = kind.from_arpa(models.write(models.random_model(WORDS, 1), tmp_path), LETTERS)
+@pytest.mark.parametrize("kind", [NGram, WordNGram, HotWords, Phrases])
+def test_orbax_restores_a_scorer_without_its_source(kind, tmp_path):
+    if kind in (NGram, WordNGram):
+        scorer = kind.from_arpa(models.write(models.random_model(WORDS, 1), tmp_path), LETTERS)
+    else:
+        scorer = HotWords(WORDS, LETTERS) if kind is HotWords else Phrases([[1, 2]], 3)
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "saved", scorer)
         checkpointer.wait_until_finished()
