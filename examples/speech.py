@@ -8,17 +8,15 @@ their times and confidences, and draws one utterance's alignment. --lm adds a wo
 Checkpoints and the picture go to --output. Run it again after an interruption and it carries on.
 """
 
-import dataclasses
 import re
 import sys
-from pathlib import Path
 
 import jax
 import numpy as np
 from flax import nnx
 from matplotlib.figure import Figure
 from speech_corpus import ALPHABET, BANDS, HOP, SAMPLE_RATE, STACKED, read_corpus, spell
-from speech_training import command_line, print_error_rates, train
+from speech_training import command_line, print_error_rates, train, with_language_model
 
 import jrnn
 
@@ -55,19 +53,10 @@ class Recognizer(nnx.Module):
         ).mean()
 
 
-def make_decoders(language_model, weight):
-    """The decoders by name, the best last."""
-    decoders = {
-        "greedy": jrnn.CTCDecoder(len(ALPHABET)),
-        "beam": jrnn.CTCDecoder(len(ALPHABET), beam_width=16),
-    }
-    if language_model:
-        try:
-            scorers = [(jrnn.scorers.WordNGram.from_arpa(language_model, ALPHABET), weight)]
-            decoders["beam + lm"] = dataclasses.replace(decoders["beam"], scorers=scorers)
-        except (OSError, ValueError) as error:
-            sys.exit(str(error))
-    return decoders
+DECODERS = {
+    "greedy": jrnn.CTCDecoder(len(ALPHABET)),
+    "beam": jrnn.CTCDecoder(len(ALPHABET), beam_width=16),
+}
 
 
 def timed_words(logits, labels):
@@ -123,13 +112,9 @@ def report(model, corpus, decoders, picture):
 
 def main(arguments=None):
     parser = command_line(__doc__.splitlines()[0], output="runs/speech")
-    parser.add_argument(
-        "--lm", type=Path, metavar="FILE", help="an ARPA model of words in capitals"
-    )
-    parser.add_argument("--lm-weight", type=float, default=0.5, metavar="WEIGHT")
     options = parser.parse_args(arguments)
 
-    decoders = make_decoders(options.lm, options.lm_weight)  # first, in case the file is bad
+    decoders = with_language_model(DECODERS, options)  # first, in case the file is bad
     training, test = (read_corpus(options.folder, part) for part in ("train", "test"))
     print(f"{len(training.text)} utterances to train on, {len(test.text)} to test on")
     model = Recognizer(options.implementation, nnx.Rngs(0))

@@ -1,6 +1,7 @@
 """Trains a model that has a method `loss(batch)`, for speech.py and speech_transducer.py."""
 
 import argparse
+import dataclasses
 import sys
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 from flax import nnx
-from speech_corpus import BANDS, padded, spell
+from speech_corpus import ALPHABET, BANDS, padded, spell
 from tqdm import tqdm
 
 import jrnn
@@ -32,7 +33,26 @@ def command_line(description, output):
     parser.add_argument("--steps", type=positive, default=1500)
     parser.add_argument("--save-every", type=positive, default=100, metavar="STEPS")
     parser.add_argument("--implementation", choices=["scan", "pallas"])
+    parser.add_argument(
+        "--lm", type=Path, metavar="FILE", help="an ARPA model of words in capitals"
+    )
+    parser.add_argument("--lm-weight", type=float, default=0.5, metavar="WEIGHT")
     return parser
+
+
+def with_language_model(decoders, options):
+    """The decoders by name, and after them each beam search with the model of --lm, if given."""
+    if not options.lm:
+        return decoders
+    try:
+        scorers = [(jrnn.scorers.WordNGram.from_arpa(options.lm, ALPHABET), options.lm_weight)]
+        return decoders | {
+            f"{name} + lm": dataclasses.replace(decoder, scorers=scorers)
+            for name, decoder in decoders.items()
+            if decoder.beam_width
+        }
+    except (OSError, ValueError) as error:
+        sys.exit(str(error))
 
 
 def augment(key, utterance):

@@ -4,7 +4,8 @@
     python examples/speech_transducer.py an4
 
 It reports character and word error on the official test set, and prints some of what it heard.
-Checkpoints go to --output. Run it again after an interruption and it carries on.
+--lm adds a word n-gram model. Checkpoints go to --output. Run it again after an interruption and it
+carries on.
 """
 
 import sys
@@ -13,13 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from speech_corpus import ALPHABET, BANDS, STACKED, read_corpus, spell
-from speech_training import command_line, print_error_rates, train
+from speech_training import command_line, print_error_rates, train, with_language_model
 
 import jrnn
 
 ENCODER_SIZE, LAYERS = 96, 2
 PREDICTOR_SIZE, JOINER_SIZE = 32, 64
 CTC_WEIGHT = 0.5
+BEAM_WIDTHS = None, 1, 4, 16  # None is greedy
 
 
 class Transducer(nnx.Module):
@@ -65,37 +67,44 @@ class Transducer(nnx.Module):
         return (losses + CTC_WEIGHT * ctc).mean()
 
 
-DECODER = jrnn.RNNTDecoder(Transducer.predict, Transducer.join, len(ALPHABET))
+DECODERS = {
+    f"beam of {width}" if width else "greedy": jrnn.RNNTDecoder(
+        Transducer.predict, Transducer.join, len(ALPHABET), beam_width=width
+    )
+    for width in BEAM_WIDTHS
+}
 
 
 @nnx.jit
-def transcribe(model, batch):
+def transcribe(decoder, model, batch):
     """The labels of each utterance, padded with -1."""
     encoded = model.encode(batch)
     rows, frames, _ = encoded.shape
     start = model.predictor.layer.initial_state((rows,))
-    state = DECODER.initial_state(model, start, frames * DECODER.max_labels_per_frame)
-    state = DECODER.update(model, state, encoded, batch.frame_counts)
-    return DECODER.result(state).labels[:, 0]
+    state = decoder.initial_state(model, start, max_labels=2 * frames)
+    state = decoder.update(model, state, encoded, batch.frame_counts)
+    return decoder.result(state).labels[:, 0]
 
 
-def report(model, corpus):
-    labels = np.asarray(transcribe(model, corpus))
-    for truth, row in zip(corpus.text[:3], labels, strict=False):
+def report(model, corpus, decoders):
+    labels = {name: np.asarray(transcribe(each, model, corpus)) for name, each in decoders.items()}
+    for truth, row in zip(corpus.text[:3], list(labels.values())[-1], strict=False):
         print(f"said:  {spell(truth)}\nheard: {spell(row)}\n")
-    print_error_rates("greedy", labels, corpus)
+    for decoder in decoders:
+        print_error_rates(decoder, labels[decoder], corpus)
 
 
 def main(arguments=None):
     parser = command_line(__doc__.splitlines()[0], output="runs/speech_transducer")
     options = parser.parse_args(arguments)
 
+    decoders = with_language_model(DECODERS, options)  # first, in case the file is bad
     training, test = (read_corpus(options.folder, part) for part in ("train", "test"))
     print(f"{len(training.text)} utterances to train on, {len(test.text)} to test on")
     model = Transducer(options.implementation, nnx.Rngs(0))
     try:
         train(model, training, options.steps, options.output / "checkpoints", options.save_every)
-        report(model, test)
+        report(model, test, decoders)
     except (jrnn.UnsupportedError, OSError) as error:
         sys.exit(str(error))
 

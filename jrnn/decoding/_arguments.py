@@ -1,5 +1,6 @@
-"""Checks of a decoder's scorers, weights and size."""
+"""Checks of a decoder's scorers, weights, state and size."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 
 from jrnn import _checks
 from jrnn._errors import ShapeError
-from jrnn.decoding._beam_search import labels_tried
+from jrnn.decoding._scoring import labels_tried
 from jrnn.scorers import Scorer
 
 _BYTES_A_STEP, _BYTES_A_CANDIDATE = 64, 32  # for each entry of the beam
@@ -68,11 +69,21 @@ def _check_scorer(name: str, scorer: Scorer, classes: int) -> None:
         )
 
 
+def check_state_type(state: Any, kind: type) -> Any:
+    """A state of this type, with arrays for its leaves."""
+    if not isinstance(state, kind):
+        raise TypeError(
+            "state must come from initial_state or update of this decoder, but is "
+            f"{_checks.describe(state)}."
+        )
+    return jax.tree.map(functools.partial(_checks.array, "state"), state)
+
+
 def check_room(
     batch_shape: _checks.Shape,
     width: int,
     classes: int,
-    scorers: Sequence[Scorer],
+    scorers: Sequence[tuple[Scorer, Any]],
     steps: int,
     steps_name: str,
 ) -> None:

@@ -11,11 +11,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jrnn._pytrees import where
+from jrnn._pytrees import exportable, where
 from jrnn.decoding._keys import Key, look_up
 from jrnn.decoding._stream import NO_LABEL
 
 
+@exportable
 class Paths(NamedTuple):
     """Log-probabilities `[W]` of each entry's paths, with the scorers' totals so far in them."""
 
@@ -32,8 +33,9 @@ class Paths(NamedTuple):
         return 2 * entries + ((self.on_label > self.on_blank) & may_be_label).astype(jnp.int32)
 
 
+@exportable
 class Beam(NamedTuple):
-    """W prefixes, best first but for the handicaps of `_recombination`."""
+    """W prefixes, best first unless a scorer has a say in their ranking."""
 
     summed: Paths  # of all the paths that were kept
     likeliest: Paths  # of the best among them, which gives the time stamps
@@ -62,6 +64,13 @@ class Beam(NamedTuple):
         """Whether each of these prefixes, with its label added, is in the beam."""
         keys = self.parent_key.paired_with(self.last)
         return look_up(keys, self.used, self.entries, parents.paired_with(labels)) >= 0
+
+    def holds_pairs(self, labels: Array) -> Array:
+        """`holds` for each entry with each of `labels`, `[W, K]`. It compares far fewer keys."""
+        parents = look_up(self.key, self.used, self.entries, self.parent_key)
+        is_last = (self.last[:, None] == labels[None]) & self.used[:, None]
+        held = jnp.zeros_like(is_last)
+        return held.at[parents].max(is_last, mode="drop", wrap_negative_indices=False)
 
 
 class Frame(NamedTuple):
@@ -110,7 +119,7 @@ def stay(beam: Beam, frame: Frame) -> tuple[Beam, Trace]:
         begun=jnp.where(begins, beam.last, NO_LABEL),
     )
     moved = beam._replace(
-        summed=move(beam.summed, summed, _log_add),
+        summed=move(beam.summed, summed, log_add),
         likeliest=move(beam.likeliest, likeliest, jnp.maximum),
     )
     return moved, trace
@@ -131,7 +140,7 @@ def grow(parents: Beam, candidates: Candidates) -> tuple[Beam, Trace]:
     return grown, Trace(ending, ending, label)
 
 
-def _log_add(first: Array, second: Array) -> Array:
+def log_add(first: Array, second: Array) -> Array:
     """`jnp.logaddexp`, without the NaN that it makes of two -inf and passes to the gradient."""
     peak = lax.stop_gradient(jnp.maximum(first, second))
     neither = peak == -jnp.inf

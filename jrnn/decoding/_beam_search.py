@@ -10,8 +10,7 @@ eleven with an n-gram model. Each further array of computed indices to gather by
 """
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -23,16 +22,14 @@ from jrnn._pytrees import where
 from jrnn.decoding import _ranking
 from jrnn.decoding._beam import Beam, Candidates, Frame, Paths, Trace, grow, stay
 from jrnn.decoding._growths import AllPairs, LeadingPairs
-from jrnn.decoding._ranking import best, pick, shortlist
+from jrnn.decoding._ranking import best, pick, priorities, shortlist
 from jrnn.decoding._recombination import handicaps
-from jrnn.decoding._scoring import Weighted
+from jrnn.decoding._scoring import Scoring, States, labels_tried
 from jrnn.decoding._stream import NO_LABEL, Progress
-from jrnn.scorers._scorer import LookUpScorer, Scorer
 
-_FEWEST_LOOK_UPS = 32  # labels a frame, with an n-gram model
 _GPU_UNROLL = 4  # frames that share the loop's own three kernels; more are slow to compile
 
-_State = tuple[Beam, tuple[Any, ...]]  # and each scorer's states
+_State = tuple[Beam, States]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,16 +38,15 @@ class BeamSearch:
 
     width: int
     blank_id: int
-    scorers: tuple[Weighted, ...]
-    label_bonus: Array
+    scoring: Scoring
 
     @property
     def paths(self) -> int:
         return 2 * self.width
 
     def start(self) -> _State:
-        beam = Beam.start(self.width, self.blank_id, self.label_bonus.dtype)
-        return beam, tuple(scorer.start(self.width) for scorer in self.scorers)
+        beam = Beam.start(self.width, self.blank_id, self.scoring.label_bonus.dtype)
+        return beam, self.scoring.start(self.width)
 
     def advance(self, state: _State, logits: Array, length: Array) -> tuple[_State, Progress]:
         log_probs = log_probabilities(logits, length, self.blank_id)
@@ -63,16 +59,14 @@ class BeamSearch:
 
     def finish(self, state: _State) -> tuple[Array, Array]:
         beam, states = state
-        scores = beam.summed.either
-        for scorer, each in zip(self.scorers, states, strict=True):
-            scores = scores + jnp.where(beam.used, scorer.final_gains(each), 0)
+        scores = self.scoring.final_scores(states, beam.summed.either)
         return best(scores, self.width, (beam.likeliest.ending(beam.entries), scores))
 
     def _read_frame(self, log_probs: Array, is_real: Array) -> Frame:
         classes = jnp.arange(len(log_probs), dtype=jnp.int32)
         offers = classes, jnp.where(classes == self.blank_id, -jnp.inf, log_probs)
-        count = labels_tried(self.width, len(classes), [each.scorer for each in self.scorers])
-        if count < len(classes) or not self.scorers:  # `LeadingPairs` then needs them in order
+        count = labels_tried(self.width, len(classes), self.scoring.scorers)
+        if count < len(classes) or not self.scoring.scorers:  # `LeadingPairs` needs them in order
             offers = shortlist(offers[1], count, offers)
         return Frame(log_probs, log_probs[self.blank_id], *offers, is_real)
 
@@ -83,19 +77,15 @@ class BeamSearch:
         zeros = jnp.zeros_like(beam.gain)
         staying = Candidates(beam.entries, jnp.full_like(beam.last, NO_LABEL), zeros, zeros)
         growing, grown = self._growing(state, frame)
-        candidates = jax.tree.map(lambda *parts: jnp.concatenate(parts), staying, growing)
-        scores = jnp.concatenate([stayed.summed.either, grown.summed.either])
-        if (handicap := handicaps(beam, self.scorers, states)) is not None:
-            scores = scores - handicap[candidates.entry]
+        candidates = jax.tree.map(jnp.append, staying, growing)
+        rank = functools.partial(self._ranks, state, frame) if self.scoring.scorers else jnp.append
+        scores = rank(stayed.summed.either, grown.summed.either)
 
         chosen = best(scores, self.width, candidates)
         grows = chosen.label != NO_LABEL
         parents, unchanged = pick((beam, (stayed, trace)), chosen.entry)
         kept, trace = where(grows, grow(parents, chosen), unchanged)
-        states = tuple(
-            scorer.advance(each, chosen.entry, kept.last, grows)
-            for scorer, each in zip(self.scorers, states, strict=True)
-        )
+        states = self.scoring.advance(pick(states, chosen.entry), kept.last, grows)
 
         summed, offset = _recentre(kept.summed, beam.summed, frame)
         likeliest, _ = _recentre(kept.likeliest, beam.likeliest, frame)
@@ -107,25 +97,38 @@ class BeamSearch:
     def _growing(self, state: _State, frame: Frame) -> tuple[Candidates, Beam]:
         """The candidates that grow, and what each would become."""
         beam, states = state
-        pairs = (AllPairs if self.scorers else LeadingPairs.among)(self.width, len(frame.labels))
+        kind = AllPairs if self.scoring.scorers else LeadingPairs.among
+        pairs = kind(self.width, len(frame.labels))
         entries, parents = pairs.of_entries((np.arange(self.width, dtype=np.int32), beam))
         labels, log_probs = pairs.of_labels((frame.labels, frame.label_log_probs))
-        gains = jnp.full(len(entries), self.label_bonus)
-        counts = parents.used & (log_probs != -jnp.inf)  # elsewhere a scorer may say anything
-        for scorer, each in zip(self.scorers, states, strict=True):
-            gains = gains + jnp.where(counts, scorer.gains(each, frame.labels).ravel(), 0)
-        log_probs = jnp.where(beam.holds(parents.key, labels), -jnp.inf, log_probs)
+        gains = jnp.full(labels.shape, self.scoring.label_bonus)
+        if self.scoring.scorers:
+            counts = parents.used & (log_probs != -jnp.inf)
+            gains = _stored_on_cpu(self.scoring.gains(states, frame.labels, counts))
+        if self.scoring.scorers and not _ranking.on_gpu():
+            held = beam.holds_pairs(frame.labels)
+        else:
+            held = beam.holds(*jax.tree.map(jnp.ravel, (parents.key, labels))).reshape(labels.shape)
+        log_probs = jnp.where(held, -jnp.inf, log_probs)
         candidates = Candidates(jnp.asarray(entries), labels, gains, log_probs)
         return candidates, grow(parents, candidates)[0]
 
+    def _ranks(self, state: _State, frame: Frame, stayed: Array, grown: Array) -> Array:
+        """What the candidates compete with, given their scores `[W]` and `[W, K]`."""
+        (beam, states), width = state, self.width
+        staying, growing = handicaps(self.scoring, states, beam, stayed, frame.labels)
+        scores = jnp.append(stayed - staying, _stored_on_cpu(grown - growing))
+        credits = jax.tree.map(
+            jnp.append, self.scoring.credits(states), self.scoring.credits(states, frame.labels)
+        )
+        fallback = self.scoring.fallback(states, beam.summed.either)
+        reserved = jnp.zeros_like(scores, bool).at[:width].set(fallback)
+        return priorities(scores, width, credits, reserved)[0]
 
-def labels_tried(width: int, classes: int, scorers: Sequence[Scorer]) -> int:
-    """K, the number of labels that each frame offers."""
-    if not scorers:
-        return min(width + 1, classes)  # no other can reach the beam
-    if any(isinstance(scorer, LookUpScorer) for scorer in scorers):
-        return min(max(width, _FEWEST_LOOK_UPS), classes)
-    return classes
+
+def _stored_on_cpu(pairs: Array) -> Array:
+    """Or XLA computes `[W, K]` in a loop over the flat candidates, which isn't vectorised."""
+    return pairs if _ranking.on_gpu() else lax.optimization_barrier(pairs)
 
 
 def _recentre(paths: Paths, before: Paths, frame: Frame) -> tuple[Paths, Array]:

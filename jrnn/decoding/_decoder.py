@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
-from typing import Any, Self
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,25 +13,25 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jrnn import _checks
 from jrnn._errors import ShapeError
-from jrnn._logits._arguments import Frames, Integers, check_blank, check_frames, check_logits
+from jrnn._logits._arguments import Frames, Integers, check_frames, check_logits
 from jrnn._logits._frames import result_type
 from jrnn._logits._rows import map_rows
+from jrnn._pytrees import exportable
 from jrnn._varying import varying_alike
-from jrnn.decoding import _stream
-from jrnn.decoding._arguments import check_room, check_scorers, check_weight
+from jrnn.decoding import _blocks, _stream
+from jrnn.decoding._arguments import check_room, check_state_type
 from jrnn.decoding._beam_search import BeamSearch
 from jrnn.decoding._greedy import GreedySearch
 from jrnn.decoding._hypotheses import Hypotheses
-from jrnn.decoding._scoring import Weighted
-from jrnn.decoding._stream import Stream
+from jrnn.decoding._options import DecoderOptions
+from jrnn.decoding._stream import Progress, Stream
 from jrnn.scorers import Scorer
 
-_STATIC, _LEAVES = ("num_classes", "beam_width", "blank_id"), ("scorers", "label_bonus")
 
-
+@exportable
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False)
-class CTCDecoder:
+class CTCDecoder(DecoderOptions):
     """Greedy or beam search with language models, on whole rows or on a stream of chunks.
 
     `score = log(sum of the kept paths' probabilities) + sum of weight * scorer's total +
@@ -66,18 +67,6 @@ class CTCDecoder:
     scorers: Sequence[tuple[Scorer, ArrayLike]] = ()
     label_bonus: ArrayLike = 0.0
 
-    def __post_init__(self) -> None:
-        classes, width = _checks.size("num_classes", self.num_classes), self.beam_width
-        vars(self).update(
-            num_classes=classes,
-            beam_width=None if width is None else _checks.integer("beam_width", width, minimum=1),
-            blank_id=check_blank(self.blank_id, classes),
-            scorers=check_scorers(self.scorers, classes),
-            label_bonus=check_weight("label_bonus", self.label_bonus),
-        )
-        if self.scorers and width is None:
-            raise ValueError("scorers need a beam, but beam_width is None. Pass beam_width=16.")
-
     def __call__(self, logits: ArrayLike, logit_lengths: Integers | None = None) -> Hypotheses:
         """Decodes whole rows.
 
@@ -90,7 +79,10 @@ class CTCDecoder:
             has scores NaN and all integers -1.
         """
         frames = self._check_frames(logits, logit_lengths)
-        return _decode(self, frames.logits, frames.lengths, frames.valid)
+        steps = frames.logits.shape[-2]
+        room = _blocks.rounded_up(steps) if _blocks.takes_blocks((self, frames)) else steps
+        stream = _start(self, frames.batch_shape, room, result_type(frames.logits.dtype))
+        return _cut(self._result(self._update(stream, frames)), steps)
 
     def initial_state(self, batch_shape: Sequence[int], max_labels: int) -> Any:
         """The state of streams that haven't begun: a pytree whose every leaf is `[B, ...]`.
@@ -102,7 +94,7 @@ class CTCDecoder:
         shape = _checks.batch_shape("batch_shape", batch_shape)
         max_labels = _checks.integer("max_labels", max_labels, minimum=0)
         self._check_room(shape, max_labels, "max_labels")
-        return _start(self, shape, max_labels)
+        return _start(self, shape, max_labels, jnp.result_type(float))
 
     def update(self, state: Any, logits: ArrayLike, logit_lengths: Integers | None = None) -> Any:
         """The state after one more chunk. However the frames are cut, the result is the same.
@@ -113,32 +105,51 @@ class CTCDecoder:
             logit_lengths: The number of real frames of each row in this chunk, 0 included.
         """
         frames = self._check_frames(logits, logit_lengths)
-        return _update(self, _check_type(state), frames.logits, frames.lengths, frames.valid)
+        state = self._check_state(state)
+        if state.frames_seen.shape != frames.batch_shape:
+            raise ShapeError(
+                f"logits has shape {frames.logits.shape}, but state has batch shape "
+                f"{state.frames_seen.shape}. Pass a row for each stream, with length 0 where there "
+                "is nothing new."
+            )
+        return self._update(state, frames)
 
     def result(self, state: Any) -> Hypotheses:
         """The hypotheses if the streams ended here, with L = `max_labels`. The state can go on.
 
-        A row has scores NaN and all integers -1 if one of its hypotheses is longer than L, or if
-        it has met a NaN or a bad traced length.
+        An entry that is longer than L has score NaN and all integers -1. So has every entry of a
+        row that has met a NaN or a bad traced length.
         """
-        return _result(self, _check_type(state))
+        return self._result(self._check_state(state))
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-        leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES]
-        return leaves, tuple(getattr(self, name) for name in _STATIC)
+    def _update(self, stream: Stream, frames: Frames) -> Stream:
+        rank, chunks = frames.lengths.ndim, [(frames.logits, frames.lengths)]
+        if _blocks.takes_blocks((self, stream, frames)):
+            chunks = _blocks.blocks(frames.logits, frames.lengths)  # type: ignore[assignment]
+        state, parts = stream.search, []
+        for chunk in chunks:
+            state, progress = _advance(self, state, *chunk, stream.dtype)
+            parts.append(progress)
+        while len(parts) > 1:  # in pairs, so that only powers of two are ever compiled
+            pairs = itertools.zip_longest(parts[::2], parts[1::2])
+            parts = [_on_rows(Progress.then, rank, *pair) for pair in pairs]
+        rows = stream._replace(search=None), parts[0], frames.lengths, frames.valid
+        return _on_rows(_stream.record, rank, *rows)._replace(search=state)
 
-    @classmethod
-    def tree_unflatten(cls, static: tuple[Any, ...], leaves: Iterable[Any]) -> Self:
-        decoder = object.__new__(cls)  # unchecked, since JAX puts placeholders in the leaves
-        vars(decoder).update(zip(_STATIC + _LEAVES, (*static, *leaves), strict=True))
-        return decoder
+    def _result(self, stream: Stream) -> Hypotheses:
+        rank = stream.frames_seen.ndim
+        paths, scores = _finish(self, stream.search, rank, stream.dtype)
+        return _on_rows(_stream.hypotheses, rank, stream._replace(search=None), paths, scores)
 
     def _search(self, dtype: DTypeLike) -> _stream.Search:
-        bonus = jnp.asarray(self.label_bonus, dtype)
         if self.beam_width is None:
-            return GreedySearch(self.blank_id, bonus)
-        scorers = tuple(Weighted(each, jnp.asarray(weight, dtype)) for each, weight in self.scorers)
-        return BeamSearch(self.beam_width, self.blank_id, scorers, bonus)
+            return GreedySearch(self.blank_id, jnp.asarray(self.label_bonus, dtype))
+        return BeamSearch(self.beam_width, self.blank_id, self._scoring(dtype))
+
+    def _check_state(self, state: Any) -> Stream:
+        state = check_state_type(state, Stream)
+        _check_shapes(self, state)
+        return state
 
     def _check_frames(self, logits: ArrayLike, logit_lengths: Integers | None) -> Frames:
         logits = check_logits(logits)
@@ -152,66 +163,53 @@ class CTCDecoder:
 
     def _check_room(self, batch_shape: _checks.Shape, steps: int, name: str) -> None:
         if self.beam_width is not None:
-            scorers = [scorer for scorer, _ in self.scorers]
-            check_room(batch_shape, self.beam_width, self.num_classes, scorers, steps, name)
+            check_room(batch_shape, self.beam_width, self.num_classes, self.scorers, steps, name)
 
 
-@jax.jit
-def _decode(decoder: CTCDecoder, logits: Array, lengths: Array, valid: Array | None) -> Hypotheses:
-    dtype = result_type(logits.dtype)
-
-    def decode(decoder: CTCDecoder, logits: Array, length: Array, valid: Array | None) -> Any:
-        stream = _stream.start(decoder._search(dtype), logits.shape[0], dtype)
-        return _row_result(decoder, _update_row(decoder, stream, logits, length, valid))
-
-    return map_rows(decode, logits, lengths, valid, batch_rank=lengths.ndim, shared=[decoder])
+# The search's own programs see neither the labels nor T, so a new length compiles only small ones.
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _start(decoder: CTCDecoder, batch_shape: _checks.Shape, max_labels: int) -> Stream:
-    dtype = jnp.result_type(float)
-    stream = _stream.start(decoder._search(dtype), max_labels, dtype)
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _start(
+    decoder: CTCDecoder, batch_shape: _checks.Shape, max_labels: int, dtype: DTypeLike
+) -> Stream:
+    search = decoder._search(dtype)
+    stream = _stream.start(search.start(), search.paths, max_labels, dtype)
     return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, batch_shape + leaf.shape), stream)
 
 
-@jax.jit
-def _update(
-    decoder: CTCDecoder, state: Stream, logits: Array, lengths: Array, valid: Array | None
-) -> Stream:
-    _check_shapes(decoder, state)
-    if (batch_shape := state.frames_seen.shape) != lengths.shape:
-        raise ShapeError(
-            f"logits has shape {logits.shape}, but state has batch shape {batch_shape}. "
-            "Pass a row for each stream, with length 0 where there is nothing new."
-        )
-    rows = state, logits, lengths, valid
-    return map_rows(_update_row, *rows, batch_rank=lengths.ndim, shared=[decoder])
+@functools.partial(jax.jit, static_argnames="dtype")
+def _advance(
+    decoder: CTCDecoder, state: Any, logits: Array, lengths: Array, dtype: DTypeLike
+) -> tuple[Any, Progress]:
+    def advance(decoder: CTCDecoder, *row: Any) -> tuple[Any, Progress]:
+        decoder, (state, logits, length) = varying_alike((decoder, row))
+        return decoder._search(dtype).advance(state, logits.astype(dtype), length)
+
+    return map_rows(advance, state, logits, lengths, batch_rank=lengths.ndim, shared=[decoder])
+
+
+@functools.partial(jax.jit, static_argnames=("batch_rank", "dtype"))
+def _finish(decoder: CTCDecoder, state: Any, batch_rank: int, dtype: DTypeLike) -> Any:
+    def finish(decoder: CTCDecoder, state: Any) -> tuple[Array, Array]:
+        return decoder._search(dtype).finish(state)
+
+    return map_rows(finish, state, batch_rank=batch_rank, shared=[decoder])
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _on_rows(function: Callable[..., Any], batch_rank: int, *arrays: Any) -> Any:
+    return map_rows(function, *arrays, batch_rank=batch_rank)
+
+
+@functools.partial(jax.jit, static_argnames="room")
+def _cut(found: Hypotheses, room: int) -> Hypotheses:
+    labels, frames = found.labels[..., :room], found.frames[..., :room]
+    return dataclasses.replace(found, labels=labels, frames=frames)
 
 
 @jax.jit
-def _result(decoder: CTCDecoder, state: Stream) -> Hypotheses:
-    _check_shapes(decoder, state)
-    return map_rows(_row_result, state, batch_rank=state.frames_seen.ndim, shared=[decoder])
-
-
-def _update_row(decoder: CTCDecoder, stream: Stream, *chunk: Any) -> Stream:
-    decoder, stream, chunk = varying_alike((decoder, stream, chunk))
-    return _stream.update(decoder._search(stream.dtype), stream, *chunk)
-
-
-def _row_result(decoder: CTCDecoder, stream: Stream) -> Hypotheses:
-    return _stream.result(decoder._search(stream.dtype), stream)
-
-
-def _check_type(state: Any) -> Stream:
-    if not isinstance(state, Stream):
-        raise TypeError(
-            f"state must come from initial_state or update, but is {_checks.describe(state)}."
-        )
-    return jax.tree.map(functools.partial(_checks.array, "state"), state)
-
-
 def _check_shapes(decoder: CTCDecoder, state: Stream) -> None:
-    sizes = state.frames_seen.shape, state.labels.shape[-1]
+    sizes = state.frames_seen.shape, state.labels.shape[-1], state.dtype
     expected = jax.eval_shape(lambda decoder: _start(decoder, *sizes), decoder)
     _checks.tree("state", state, expected, "this decoder", "Make it with its initial_state.")

@@ -14,16 +14,16 @@ from jrnn.decoding._ranking import pick
 
 
 class AllPairs(NamedTuple):
-    """With scorers, any pair can. It broadcasts, since gathers would split a GPU's kernels."""
+    """With scorers, any of `[W, K]` can. It broadcasts, as gathers would split a GPU's kernels."""
 
     width: int
     labels: int
 
     def of_entries(self, tree: Any) -> Any:
-        return jax.tree.map(lambda leaf: jnp.repeat(leaf, self.labels), tree)
+        return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf[:, None], self), tree)
 
     def of_labels(self, tree: Any) -> Any:
-        return jax.tree.map(lambda leaf: jnp.tile(leaf, self.width), tree)
+        return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf[None], self), tree)
 
 
 class LeadingPairs(NamedTuple):

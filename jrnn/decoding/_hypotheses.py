@@ -5,11 +5,16 @@ import dataclasses
 import jax
 from jax import Array
 
+from jrnn._pytrees import exportable
 
+
+@exportable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Hypotheses:
     """W label sequences for each row, best first. An unused entry has score -inf and length 0.
+
+    An entry that has outgrown L keeps its rank, with score NaN and all its integers -1.
 
     Attributes:
         labels: int32 `[B, W, L]`, padded with -1.

@@ -8,10 +8,13 @@ import numpy as np
 from jax import Array, lax
 
 from jrnn._hashing import mix
+from jrnn._pytrees import exportable
+from jrnn.decoding import _ranking
 
 _MOST_TO_COMPARE = 64  # keys; beyond, sorting them beats comparing every pair
 
 
+@exportable
 class Key(NamedTuple):
     """Two uint32 halves, since JAX has no wider integers by default."""
 
@@ -39,12 +42,17 @@ def look_up(keys: Key, usable: Array, values: Any, wanted: Key) -> Any:
     def where_found(found: Array, leaf: Array) -> Array:
         return jnp.where(found, leaf, -jnp.inf if jnp.issubdtype(leaf.dtype, jnp.floating) else -1)
 
-    if len(usable) <= _MOST_TO_COMPARE:
+    if len(usable) > _MOST_TO_COMPARE:
+        places = _search(keys, usable, wanted)
+        found = (keys.high[places] == wanted.high) & (keys.low[places] == wanted.low)
+        found &= usable[places]
+    else:
         equal = (keys.high[None] == wanted.high[:, None]) & (keys.low[None] == wanted.low[:, None])
-        found = equal & usable[None]
-        return jax.tree.map(lambda leaf: where_found(found, leaf[None]).max(axis=1), values)
-    places = _search(keys, usable, wanted)
-    found = (keys.high[places] == wanted.high) & (keys.low[places] == wanted.low) & usable[places]
+        equal &= usable[None]
+        if _ranking.on_gpu():  # where a gather would be a kernel of its own
+            return jax.tree.map(lambda leaf: where_found(equal, leaf[None]).max(axis=1), values)
+        places = where_found(equal, jnp.arange(len(usable), dtype=jnp.int32)[None]).max(axis=1)
+        found = places >= 0
     return jax.tree.map(lambda leaf: where_found(found, leaf[places]), values)
 
 

@@ -47,6 +47,27 @@ def shortlist(scores: Array, count: int, items: Any) -> Any:
     return pick(items, numbers[places // _GROUP] * _GROUP + places % _GROUP)
 
 
+def priorities(
+    scores: Array, width: int, credits: Array | None, reserved: Array | bool = False
+) -> tuple[Array, Array | float]:
+    """The scores, with +inf for those that keep their place in the beam whatever the others score.
+
+    These are the `reserved`, and half a beam of the best without their `credits`. Otherwise the
+    credit for a long phrase that isn't being said would push out all that is. The second result is
+    what a score without its credit must beat to be among that half.
+    """
+    floor: Array | float = jnp.inf
+    if width == 1:
+        return scores, floor
+    if credits is not None:
+        settled = scores - credits
+        items = jnp.arange(len(scores), dtype=jnp.int32), settled
+        places, leading = best(settled, width // 2, items)
+        reserved |= jnp.zeros_like(scores, bool).at[places].set(True, mode="promise_in_bounds")
+        floor = leading[-1]
+    return jnp.where(reserved & (scores != -jnp.inf), jnp.inf, scores), floor
+
+
 def pick(tree: Any, places: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf[places], tree)
 

@@ -8,9 +8,12 @@ from jax.typing import DTypeLike
 
 from jrnn import _checks
 from jrnn._logits._split_log import SplitLog
+from jrnn._pytrees import exportable
 from jrnn.decoding._hypotheses import Hypotheses
 
 NO_LABEL = -1
+
+exportable(SplitLog)
 
 
 class Progress(NamedTuple):
@@ -19,6 +22,16 @@ class Progress(NamedTuple):
     origins: Array  # [P]: the earlier path that each continues
     emitted: Array  # [P, T]: the label that it began at each frame, or NO_LABEL
     score: Array  # to add to every hypothesis
+
+    def then(self, later: "Progress | None") -> "Progress":
+        """That of this chunk and the next. None stands for as many frames of padding."""
+        if later is None:
+            paths = jnp.arange(len(self.origins), dtype=jnp.int32)
+            later = Progress(
+                paths, jnp.full_like(self.emitted, NO_LABEL), jnp.zeros_like(self.score)
+            )
+        emitted = jnp.concatenate([self.emitted[later.origins], later.emitted], axis=1)
+        return Progress(self.origins[later.origins], emitted, self.score + later.score)
 
 
 class Search(Protocol):
@@ -35,6 +48,7 @@ class Search(Protocol):
         """The W hypotheses if the row ended here, best first: their paths, and their own scores."""
 
 
+@exportable
 class Stream(NamedTuple):
     search: Any
     labels: Array  # [P, L], padded with NO_LABEL
@@ -48,25 +62,22 @@ class Stream(NamedTuple):
         return self.score.whole.dtype
 
 
-def start(search: Search, max_labels: int, dtype: DTypeLike) -> Stream:
-    blanks = jnp.full((search.paths, max_labels), NO_LABEL, jnp.int32)
-    lengths, zero = jnp.zeros(search.paths, jnp.int32), jnp.zeros((), dtype)
-    return Stream(search.start(), blanks, blanks, lengths, SplitLog(zero, zero), jnp.int32(0))
+def start(search_state: Any, paths: int, max_labels: int, dtype: DTypeLike) -> Stream:
+    blanks = jnp.full((paths, max_labels), NO_LABEL, jnp.int32)
+    lengths, zero = jnp.zeros(paths, jnp.int32), jnp.zeros((), dtype)
+    return Stream(search_state, blanks, blanks, lengths, SplitLog(zero, zero), jnp.int32(0))
 
 
-def update(
-    search: Search, stream: Stream, logits: Array, length: Array, valid: Array | None
-) -> Stream:
-    logits = logits.astype(stream.dtype)
-    state, (origins, emitted, score) = search.advance(stream.search, logits, length)
-
+def record(stream: Stream, progress: Progress, length: Array, valid: Array | None) -> Stream:
+    """Writes down what the search made of a chunk with `length` real frames."""
+    origins, emitted, score = progress
     is_label, lengths = emitted != NO_LABEL, stream.lengths[origins]
     columns = lengths[:, None] + jnp.cumsum(is_label, axis=1, dtype=jnp.int32) - 1
-    rows = jnp.arange(search.paths, dtype=jnp.int32)[:, None]
+    rows = jnp.arange(len(origins), dtype=jnp.int32)[:, None]
     places = rows, jnp.where(is_label, columns, stream.labels.shape[1])
-    frames = stream.frames_seen + jnp.arange(logits.shape[0], dtype=jnp.int32)[None]
+    frames = stream.frames_seen + jnp.arange(emitted.shape[1], dtype=jnp.int32)[None]
     return Stream(
-        state,
+        stream.search,
         labels=stream.labels[origins].at[places].set(emitted, mode="drop"),
         frames=stream.frames[origins].at[places].set(frames, mode="drop"),
         lengths=lengths + is_label.sum(axis=1, dtype=jnp.int32),
@@ -75,8 +86,8 @@ def update(
     )
 
 
-def result(search: Search, stream: Stream) -> Hypotheses:
-    paths, scores = search.finish(stream.search)
+def hypotheses(stream: Stream, paths: Array, scores: Array) -> Hypotheses:
+    """For these of its paths, and their own scores."""
     used = scores != -jnp.inf
     found = Hypotheses(
         labels=jnp.where(used[:, None], stream.labels[paths], NO_LABEL),
@@ -84,5 +95,10 @@ def result(search: Search, stream: Stream) -> Hypotheses:
         scores=stream.score.value + scores,
         frames=jnp.where(used[:, None], stream.frames[paths], NO_LABEL),
     )
-    is_sound = ~jnp.isnan(found.scores) & (found.lengths <= stream.labels.shape[1])
-    return _checks.spoil_rows(found, is_sound.all())
+    return spoil(found)
+
+
+def spoil(found: Hypotheses) -> Hypotheses:
+    """NaN and -1 in all the entries of a row that has a NaN, and in each that has outgrown L."""
+    is_sound = ~jnp.isnan(found.scores).any(axis=-1, keepdims=True)
+    return _checks.spoil_rows(found, is_sound & (found.lengths <= found.labels.shape[-1]))

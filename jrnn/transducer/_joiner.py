@@ -3,15 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jrnn import _checks
 from jrnn._logits._frames import real_steps
+from jrnn.transducer._traced import Traced
 
 Join = Callable[[Any, Array, Array], Array]
 
 EXAMPLE = "lambda params, e, p: jnp.tanh(e + p) @ params"
+_DRAWS = ("random_bits", "random_gamma", "rng_bit_generator", "rng_uniform")  # primitives
 
 
 def joined(join: Join, params: Any, e: Array, p: Array, classes: int | None = None) -> Array:
@@ -28,6 +31,28 @@ def joined(join: Join, params: Any, e: Array, p: Array, classes: int | None = No
     fix = "Broadcast their leading axes, and count the blank among the classes."
     _checks.shape(name, logits, expected, because, fix)
     return logits
+
+
+def one_node(
+    join: Callable[[Array, Array], Array], encoded: Array, predicted: Array
+) -> jax.ShapeDtypeStruct:
+    """The type of one node's logits. Refuses a `join` that draws random numbers for each node."""
+
+    def nodes(size: int) -> list[jax.ShapeDtypeStruct]:
+        shapes = ((size,) * 4 + side.shape[-1:] for side in (encoded, predicted))
+        return list(map(jax.ShapeDtypeStruct, shapes, (encoded.dtype, predicted.dtype)))
+
+    def draws(size: int) -> list[Any]:
+        equations = Traced.of(join, *nodes(size)).program.equations()
+        return [each.outvars[-1].aval for each in equations if each.primitive.name in _DRAWS]
+
+    if (for_one := draws(1)) and for_one != draws(2):
+        raise ValueError(
+            "join draws random numbers for each pair of vectors, as dropout does, and every tile "
+            "of the lattice would get the same ones. Apply dropout to encoded and predicted "
+            "instead, or join them whole for rnnt_loss."
+        )
+    return jax.eval_shape(join, *nodes(1))
 
 
 def fill_padding(vectors: Array, lengths: Array) -> Array:

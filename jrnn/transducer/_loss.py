@@ -5,11 +5,12 @@ Both find the log-probabilities of the lattice's edges, each in its own way, and
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jrnn import _checks, _dispatch
@@ -23,6 +24,7 @@ from jrnn._logits._arguments import (
     check_sequences,
 )
 from jrnn._logits._rows import map_rows
+from jrnn.decoding._arguments import check_weight
 from jrnn.transducer import _edges, _fused, _joiner, _lattice, _tiles
 from pallas_kernels.transducer import Edges, Nodes, Sizes
 
@@ -34,6 +36,7 @@ def rnnt_loss(
     logit_lengths: Integers | None = None,
     label_lengths: Integers | None = None,
     blank_id: int = 0,
+    delay_penalty: ArrayLike = 0.0,
     implementation: _dispatch.Implementation | None = None,
 ) -> Array:
     """The transducer (RNN-T) loss of each row.
@@ -50,6 +53,8 @@ def rnnt_loss(
             stand in the padding.
         label_lengths: The number of real labels in each row, `[B]`. None means N.
         blank_id: The blank's class. A negative one counts from the end.
+        delay_penalty: Favours early labels. `delay_penalty * ((T - 1) / 2 - t)` is added to the
+            log-probability of a label on frame t, where T is the row's own length.
         implementation: `"scan"`, `"pallas"` (the kernel), or None for the kernel where it applies.
 
     Returns:
@@ -72,10 +77,10 @@ def rnnt_loss(
     rows = _check_rows(logits.shape, labels, logit_lengths, label_lengths, blank_id)
     nodes = Nodes(logits, rows.next_labels, rows.sizes)
     if _takes_kernels("rnnt_loss", logits.shape, logits.dtype, implementation):
-        losses = _fused.loss(_fused.from_logits(nodes, rows.blank_id), rows.sizes)
+        edges, sum_paths = _fused.from_logits(nodes, rows.blank_id), _fused.loss
     else:
-        losses = _lattice.loss(_scan_edges(nodes, rows.blank_id), rows.sizes)
-    return _checks.spoil_rows(losses, rows.valid)
+        edges, sum_paths = _scan_edges(nodes, rows.blank_id), _lattice.loss
+    return _losses(sum_paths, edges, rows, delay_penalty)
 
 
 def rnnt_joint_loss(
@@ -88,6 +93,7 @@ def rnnt_joint_loss(
     logit_lengths: Integers | None = None,
     label_lengths: Integers | None = None,
     blank_id: int = 0,
+    delay_penalty: ArrayLike = 0.0,
     implementation: _dispatch.Implementation | None = None,
 ) -> Array:
     """`rnnt_loss` of the joiner's logits, without the memory to hold them all.
@@ -98,7 +104,8 @@ def rnnt_joint_loss(
 
     Args:
         join: `join(params, e, p)` gives logits `[..., V]` for `e [..., E]` and `p [..., P]`, whose
-            leading axes broadcast. It must treat each pair of vectors alone, and all pairs alike.
+            leading axes broadcast. It must treat each pair of vectors alone, and all pairs alike,
+            so dropout inside it is refused.
         params: Anything. It is handed to `join`.
         encoded: The encoder's output `[B, T, E]`, with any number of batch axes.
         predicted: The predictor's output before any label, then after each: `[B, N + 1, P]`.
@@ -107,6 +114,8 @@ def rnnt_joint_loss(
             stand in the padding of `encoded` and of `predicted`.
         label_lengths: The number of real labels in each row, `[B]`. None means N.
         blank_id: The blank's class. A negative one counts from the end.
+        delay_penalty: Favours early labels. `delay_penalty * ((T - 1) / 2 - t)` is added to the
+            log-probability of a label on frame t, where T is the row's own length.
         implementation: `"scan"`, `"pallas"` (the kernel), or None for the kernel where it applies.
 
     Returns:
@@ -129,8 +138,7 @@ def rnnt_joint_loss(
     _checks.shape("predicted", predicted, batch_shape + predicted.shape[-2:], because)
 
     checked_join = functools.partial(_joiner.joined, join, params)
-    e, p = (jax.ShapeDtypeStruct((1, 1, 1, 1, x.shape[-1]), x.dtype) for x in (encoded, predicted))
-    one_node = jax.eval_shape(checked_join, e, p)
+    one_node = _joiner.one_node(checked_join, encoded, predicted)
     shape = (*encoded.shape[:-1], predicted.shape[-2], one_node.shape[-1])
     names = {"frames_of": "encoded", "counts_of": "predicted"}
     rows = _check_rows(shape, labels, logit_lengths, label_lengths, blank_id, **names)
@@ -140,7 +148,7 @@ def rnnt_joint_loss(
     from_logits = functools.partial(softmax.from_logits, blank_id=rows.blank_id)
     inputs = encoded, predicted, rows.next_labels, rows.sizes
     edges = _tiles.joint_edges(checked_join, one_node, *inputs, from_logits, softmax.is_costly)
-    return _checks.spoil_rows(lattice.loss(edges, rows.sizes), rows.valid)
+    return _losses(lattice.loss, edges, rows, delay_penalty)
 
 
 class _Rows(NamedTuple):
@@ -179,6 +187,24 @@ def _check_rows(
     frames, (ids, label_lengths) = check_labels(frames, labels, label_lengths)
     ids = jnp.pad(ids, [(0, 0)] * len(batch_shape) + [(0, 1)])
     return _Rows(ids, Sizes(frames.lengths, label_lengths + 1), frames.blank_id, frames.valid)
+
+
+def _losses(
+    sum_paths: Callable[[Edges, Sizes], Array], edges: Edges, rows: _Rows, delay_penalty: ArrayLike
+) -> Array:
+    penalty = check_weight("delay_penalty", delay_penalty)
+    if isinstance(penalty, float) and penalty == 0:
+        return _checks.spoil_rows(sum_paths(edges, rows.sizes), rows.valid)
+
+    # The lattice takes log-probabilities, none above 0. So each label is charged for its distance
+    # from the frame that is favoured most, and what it would earn there is added at the end.
+    dtype = edges.label.dtype
+    penalty, last = jnp.asarray(penalty, dtype), (rows.sizes.frames - 1).astype(dtype)
+    favoured = jnp.where(penalty > 0, 0, last)
+    times = lax.broadcasted_iota(dtype, edges.label.shape, favoured.ndim)
+    charged = edges._replace(label=edges.label + penalty * (favoured[..., None, None] - times))
+    earned = penalty * (last / 2 - favoured) * (rows.sizes.counts - 1).astype(dtype)
+    return _checks.spoil_rows(sum_paths(charged, rows.sizes) - earned, rows.valid)
 
 
 def _takes_kernels(

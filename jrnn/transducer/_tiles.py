@@ -5,6 +5,7 @@ node and dropped, and the backward pass joins it again. JAX differentiates the l
 gradients reach whatever `join` closes over, to any order.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ from jrnn._logits._frames import real_steps, result_type
 from jrnn._varying import varying_alike, varying_axes
 from jrnn.transducer._groups import Groups
 from jrnn.transducer._joiner import fill_padding
+from jrnn.transducer._traced import Traced
 from pallas_kernels.transducer import Edges, Nodes, Sizes
 
 # A tile holds 1 / _TILES of a device's logits, but no more or fewer numbers than these. A GPU
@@ -72,20 +74,54 @@ def joint_edges(
         _padded_side(predicted, counts, next_labels, tile.rows, tile.counts),
     )
 
-    def compute(frames: _Side, counts: _Side) -> Edges:
-        logits = join(frames.vectors[..., :, None, :], counts.vectors[..., None, :, :])
+    def compute(join: Callable[[Array, Array], Array], frames: _Side, counts: _Side) -> Edges:
+        logits = join(*_paired(frames, counts))
         sizes = Sizes(*(side.real.sum(axis=-1, dtype=jnp.int32) for side in (frames, counts)))
         return from_logits(Nodes(logits, counts.next_labels, sizes))
 
     if tile == whole:
-        edges = compute(*sides)
+        edges = compute(join, *sides)
     else:
+        join, sides = _summing_in_float32(join, tile, *sides)
         # The outer checkpoint keeps the branch from saving the joiner's weights for every tile.
         # The inner one keeps the second join and its gradient in one branch, where XLA fuses them.
         recomputed = functools.partial(jax.checkpoint, policy=is_costly, prevent_cse=False)
-        unless_padding = functools.partial(_unless_padding, recomputed(compute), one_node)
+        on_tile = recomputed(functools.partial(compute, join))
+        unless_padding = functools.partial(_unless_padding, on_tile, one_node)
         edges = _map_tiles(recomputed(unless_padding), tile, *sides)
     return Edges(*(groups.merge(_resize(each, (groups.count, *whole))) for each in edges))
+
+
+def _paired(frames: _Side, counts: _Side) -> tuple[Array, Array]:
+    return frames.vectors[..., :, None, :], counts.vectors[..., None, :, :]
+
+
+def _summing_in_float32(
+    join: Callable[[Array, Array], Array], tile: _Tile, frames: _Side, counts: _Side
+) -> tuple[Callable[[Array, Array], Array], tuple[_Side, _Side]]:
+    """The same joiner and sides, with their 16-bit arrays held in float32 outside the tiles.
+
+    A gradient is summed over the tiles in its array's own type, and 16 bits would soon stall.
+    """
+    e, p = _paired(frames, counts)
+    e, p = e[:, : tile.rows, : tile.frames], p[:, : tile.rows, :, : tile.counts]
+    traced = Traced.of(join, e, p)
+    types = [array.dtype for array in (e, p, *traced.closed_over)]
+    weights = list(map(_widened, traced.closed_over))
+
+    def narrow_join(*vectors: Array) -> Array:
+        e, p, *narrow = (
+            x.astype(dtype) for x, dtype in zip((*vectors, *weights), types, strict=True)
+        )
+        return dataclasses.replace(traced, closed_over=narrow)(e, p)
+
+    frames, counts = (side._replace(vectors=_widened(side.vectors)) for side in (frames, counts))
+    return narrow_join, (frames, counts)
+
+
+def _widened(array: Array) -> Array:
+    is_float = jnp.issubdtype(array.dtype, jnp.floating)
+    return array.astype(result_type(array.dtype)) if is_float else array
 
 
 def _choose_tile(whole: _Tile, widths: _checks.Shape, groups_on_device: int) -> _Tile:

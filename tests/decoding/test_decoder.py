@@ -1,5 +1,6 @@
 """`CTCDecoder` with scorers, time stamps and chunks, against enumeration and against itself."""
 
+import contextlib
 import dataclasses
 import functools
 import re
@@ -25,7 +26,7 @@ from tests.support import assert_close
 
 TOKENS = ["a", "_", " "]
 LETTERS, WORDS = models.random_model("a", 3), models.random_model(["a", "aaa"], 2)
-PHRASES = [[0, 2], [2, 2, 0]]
+PHRASES, HOT_WORDS = [[0, 2], [2, 2, 0]], ["aa", "a a"]
 TABLE = np.float32([[0.5, np.nan, -1], [1, np.nan, 0], [-np.inf, np.nan, 2]])
 
 
@@ -57,6 +58,7 @@ def added(labels):
     return (
         language
         + 1.5 * models.phrase_score(PHRASES, labels)
+        + 0.4 * models.hot_word_score(HOT_WORDS, tokens)
         - 0.7 * np.where(bigram == -np.inf, np.inf, bigram)
         + 0.3 * len(labels)
     )
@@ -70,6 +72,7 @@ def every_scorer(tmp_path_factory):
         (scorers.WordNGram.from_arpa(models.write(WORDS, folder), TOKENS, unknown_score=-3), 0.2),
         (scorers.Phrases(PHRASES, 3), 1.5),
         (Bigram(TABLE), -0.7),
+        (scorers.HotWords(HOT_WORDS, TOKENS), 0.4),
     ]
 
 
@@ -157,14 +160,43 @@ def test_chunks_equal_the_whole(width, every_scorer):
     whole = jax.device_get(decoder(batch.logits, batch.logit_lengths))
     assert_close(decoder.result(in_chunks(decoder, batch, max_labels=30)), whole)
 
-    room = int(np.median(whole.lengths.max(axis=1)))
-    fits = whole.lengths.max(axis=1) <= room
-    assert 0 < fits.sum() < 8
+    room = int(np.median(whole.lengths))
+    fits = whole.lengths <= room
+    assert 0 < fits.mean() < 1
+    assert width is None or (fits.any(axis=1) != fits.all(axis=1)).any()
     found = jax.device_get(decoder.result(in_chunks(decoder, batch, max_labels=room)))
-    assert_array_equal(found.labels[fits], whole.labels[fits, :, :room])
-    assert_array_equal(found.frames[fits], whole.frames[fits, :, :room])
+    assert_array_equal(found.labels[fits], whole.labels[fits, :room])
+    assert_array_equal(found.frames[fits], whole.frames[fits, :room])
     for leaf in jax.tree.leaves(found):
         assert_array_equal(leaf[~fits], -1 if leaf.dtype == np.int32 else np.nan)
+
+
+@contextlib.contextmanager
+def compilations():
+    """Gathers the names of the programs that are compiled."""
+    names = []
+
+    def listen(event, duration, fun_name="", **_):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.mark.parametrize("width", [None, pytest.param(3, marks=pytest.mark.slow)])
+def test_outside_jit_a_new_length_reuses_the_search_and_gives_the_same(width):
+    decoder, batch = CTCDecoder(3, beam_width=width), random_batch(5, 150, scale=2)
+    with compilations() as first:
+        decoder(batch.logits[:, :7])
+    with compilations() as later:
+        found = decoder(batch.logits, batch.logit_lengths)
+        decoder.update(decoder.initial_state((5,), 9), batch.logits[:, :40])
+    assert {"jit(_advance)", "jit(_finish)"} <= set(first) - set(later)
+    assert_close(found, jax.jit(decoder)(batch.logits, batch.logit_lengths))
 
 
 def test_greedy_stamps_the_first_frame_of_each_run():
@@ -299,6 +331,15 @@ def test_a_gpu_ranks_as_a_stable_sort_does(rank, size, monkeypatch):
     best = functools.partial(rank, count=17, items=jnp.arange(size))
     expected = np.argsort(-np.where(np.isnan(scores), np.inf, scores), stable=True)[:, :17]
     assert_array_equal(jax.jit(jax.vmap(best))(scores), expected)
+
+
+@pytest.mark.slow
+def test_a_gpus_way_to_search_finds_the_same(every_scorer, monkeypatch):
+    decoder = CTCDecoder(3, beam_width=5, blank_id=1, scorers=every_scorer)
+    batch = random_batch(8, 12, scale=2)
+    expected = decoder(batch.logits, batch.logit_lengths)
+    monkeypatch.setattr(_ranking, "on_gpu", lambda: True)
+    assert_close(jax.jit(decoder)(batch.logits, batch.logit_lengths), expected)
 
 
 class NoPytree(Bigram):

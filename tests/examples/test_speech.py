@@ -69,11 +69,16 @@ def test_trains_and_resumes_where_it_was_cut_off(corpus, tmp_path, capsys, monke
 @pytest.mark.slow
 def test_the_transducer_learns_to_transcribe(corpus, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(speech_transducer, "LAYERS", 1)  # which compiles sooner
-    speech_transducer.main([str(corpus), "--output", str(tmp_path), "--steps", "200"])
+    decoders = {name: speech_transducer.DECODERS[name] for name in ("greedy", "beam of 4")}
+    monkeypatch.setattr(speech_transducer, "DECODERS", decoders)
+    words = models.write(models.random_model(["A", "B", "AB", "BAB"], 1), tmp_path)
+    command = [str(corpus), "--output", str(tmp_path), "--steps", "200", "--lm", str(words)]
+    speech_transducer.main(command)
     output = capsys.readouterr().out
     assert "rnnt_joint_loss on" in output
     assert "said:  BAB\nheard: BAB" in output
-    assert "greedy: character error rate 0.0%, word error rate 0.0%" in output
+    for decoder in *decoders, "beam of 4 + lm":
+        assert f"{decoder}: character error rate 0.0%, word error rate 0.0%" in output
 
 
 @pytest.mark.parametrize("example", [speech, speech_transducer])

@@ -17,14 +17,15 @@ def through_softmax(log_probs, taken):
     return np.exp(log_probs) * taken.sum(axis=-1, keepdims=True) - taken
 
 
-def every_path(logits, labels, blank_id):
+def every_path(logits, labels, blank_id, delay_penalty=0):
     """A path is a choice of a frame for each label, in order."""
     log_probs = log_softmax(logits)
     total, taken = 0.0, np.zeros_like(log_probs)
     for times in itertools.combinations_with_replacement(range(len(logits)), len(labels)):
         steps = [(t, n, labels[n]) for n, t in enumerate(times)]
         steps += [(t, sum(each <= t for each in times), blank_id) for t in range(len(logits))]
-        probability = np.exp(sum(log_probs[step] for step in steps))
+        earliness = sum((len(logits) - 1) / 2 - t for t in times)
+        probability = np.exp(sum(log_probs[step] for step in steps) + delay_penalty * earliness)
         total += probability
         for step in steps:
             taken[step] += probability

@@ -69,6 +69,54 @@ def test_one_tile_of_16_bit_logits_on_the_kernels(kernels):
     assert_close(result, whole_step(*FLOATS), tolerance(jnp.float16))
 
 
+@pytest.mark.slow
+def test_a_delay_penalty_equals_joining_whole(tile, implementation):
+    tile(2, 2, 2)
+    loss = functools.partial(jrnn.rnnt_joint_loss, implementation=implementation, delay_penalty=0.3)
+    whole = functools.partial(whole_loss, delay_penalty=0.3)
+    assert_close(*(jax.jit(functools.partial(step, each))(*FLOATS) for each in (loss, whole)))
+
+
+@pytest.mark.slow
+def test_16_bit_gradients_are_summed_over_the_tiles_in_float32(tile):
+    """600 tiles add about the same to each, and a sum in bfloat16 stalls at 256."""
+    tile(1, 1, 2)
+
+    @jax.jit
+    @jax.grad
+    def gradients(floats):
+        weights, closed_over, *vectors = floats
+
+        def join(weights, e, p):
+            return jnp.float32(e + p) @ jnp.float32(weights) + jnp.float32(closed_over)
+
+        return jrnn.rnnt_joint_loss(join, weights, *vectors, [[1]]).sum()
+
+    shapes = (D, V), (1, 1, 1, 1, V), (1, 600, D), (1, 2, D)
+    floats = [jnp.full(shape, 0.5, jnp.bfloat16) for shape in shapes]
+    floats[0] = jnp.bfloat16(FLOATS[0] / 9)
+    found, expected = gradients(floats), gradients(jax.tree.map(jnp.float32, floats))
+    assert {each.dtype for each in found} == {jnp.dtype(jnp.bfloat16)}
+    assert_close(found, expected, 2**-7)
+
+
+@pytest.mark.parametrize("key", [jax.random.key, jax.random.PRNGKey])
+def test_dropout_in_the_joiner_is_refused_but_noise_on_its_weights_is_not(key):
+    @jax.jit
+    def with_dropout(params, e, p):
+        return jnp.where(jax.random.bernoulli(params[1], 0.9, (e + p).shape), e + p, 0) @ params[0]
+
+    def with_noise(params, e, p):
+        return join(params[0] + jax.random.normal(params[1], (D, V)), e, p)
+
+    def losses(join):
+        return jrnn.rnnt_joint_loss(**arguments(join=join, params=(FLOATS[0], key(0))))
+
+    with pytest.raises(ValueError, match="Apply dropout to encoded and predicted"):
+        losses(with_dropout)
+    assert jax.eval_shape(lambda: losses(with_noise)).shape == (B,)
+
+
 def test_the_backward_pass_joins_again_but_repeats_no_kernel(kernels, tile):
     tile(2, 2, 2)
     loss = functools.partial(jrnn.rnnt_joint_loss, implementation="pallas")

@@ -56,6 +56,36 @@ def test_equals_enumeration_with_forbidden_classes_and_empty_rows(implementation
     assert {0, np.inf} < set(seen)
 
 
+def test_a_delay_penalty_equals_enumeration(implementation):
+    @jax.jit
+    def penalised(batch, penalty):
+        def losses(logits):
+            options = {"implementation": implementation, "delay_penalty": penalty}
+            return batch._replace(logits=logits).call(jrnn.rnnt_loss, **options)
+
+        values, pull_back = jax.vjp(losses, batch.logits)
+        return values, *pull_back(jnp.ones_like(values))
+
+    lowest = np.inf
+    for seed, penalty in enumerate([0.0, 0.01, 0.5, -0.7, 4.0, -40.0] * 2):
+        batch = random_batch(seed=seed)
+        batch.logit_lengths[3] *= seed < 6
+        losses, gradient = penalised(batch, penalty)
+        expected = on_batch(functools.partial(every_path, delay_penalty=penalty), batch)
+        assert_allclose(losses, expected[0], rtol=EXACT, atol=EXACT)
+        assert_allclose(gradient, expected[1], atol=EXACT * (1 + abs(penalty)))
+        lowest = min(lowest, losses.min())
+    assert lowest < 0
+
+
+@pytest.mark.parametrize(
+    ("penalty", "error"), [(np.nan, ValueError), ("high", TypeError), (np.ones(4), jrnn.ShapeError)]
+)
+def test_a_bad_delay_penalty_is_refused(penalty, error):
+    with pytest.raises(error, match="delay_penalty"):
+        jax.eval_shape(lambda: random_batch().call(jrnn.rnnt_loss, delay_penalty=penalty))
+
+
 @pytest.mark.parametrize(
     "implementation", ["scan", pytest.param("pallas", marks=pytest.mark.slow)], indirect=True
 )
