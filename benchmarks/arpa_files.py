@@ -1,10 +1,17 @@
-"""Writes language models for the benchmarks: estimated from text, or random and large."""
+"""Writes language models for the benchmarks: estimated from text, or random and large.
 
+As a script, it writes a word 3-gram of AN4's training text:
+
+    python benchmarks/arpa_files.py an4 words.arpa
+"""
+
+import argparse
 import collections
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import an4
 import numpy as np
 
 
@@ -62,3 +69,11 @@ def _write(path: Path, counts: Sequence[int], sections: Iterable[Iterable[str]])
             file.writelines(lines)
         file.write("\n\\end\\\n")
     return path
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Writes a word 3-gram of AN4's training text.")
+    parser.add_argument("an4", type=Path, help="the corpus's folder")
+    parser.add_argument("output", type=Path)
+    options = parser.parse_args()
+    estimate(map(str.split, an4.transcripts(options.an4, "train")), 3, options.output)

@@ -6,30 +6,32 @@
     python benchmarks/language_models.py an4
 
 The logits are wav2vec2's for AN4's test set, and the models are estimated from its training text.
-The n-gram scores are first checked against KenLM's.
+The n-gram scores are first checked against KenLM's. Last, both read a large random model.
 """
 
 import argparse
 import dataclasses
+import functools
 import itertools
 import math
-import time
 from pathlib import Path
 
 import an4
 import arpa_files
 import kenlm
+import large_inputs
 import numpy as np
 import pyctcdecode
 from flashlight.lib.text import decoder as flashlight
 from flashlight.lib.text.decoder.kenlm import KenLM
 from flashlight.lib.text.dictionary import Dictionary
-from stopwatch import print_row, start_table
+from stopwatch import best_milliseconds, print_row, start_table
 
 import jrnn
 
 SEPARATOR = "|"
 LN10 = math.log(10)
+ROUNDS = 5
 
 
 def letters_of(text):
@@ -104,6 +106,15 @@ def check_against_kenlm(scorer, path, sentences, label_rows):
     np.testing.assert_allclose(found.scores[:, 0], expected, rtol=1e-5)
 
 
+def time_reading(path, ngrams):
+    count, quiet = large_inputs.write(path, ngrams), kenlm.Config()
+    quiet.show_progress = False
+    readers = [lambda: large_inputs.read(path), lambda: kenlm.Model(str(path), quiet).order]
+    start_table("n-grams", "jrnn, s", "KenLM, s")
+    print_row(count, *(each / 1e3 for each in best_milliseconds(readers, ROUNDS)))
+    path.unlink()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("an4", type=Path, help="the corpus's folder")
@@ -111,6 +122,7 @@ def main():
     parser.add_argument("--join", type=int, default=8, help="utterances to make one of")
     parser.add_argument("--widths", type=int, nargs="+", default=[16, 64])
     parser.add_argument("--weights", type=float, nargs="+", default=[0.5, 1.0])
+    parser.add_argument("--ngrams", type=float, default=5e6, help="in the large model")
     options = parser.parse_args()
     options.cache.mkdir(parents=True, exist_ok=True)
 
@@ -131,12 +143,11 @@ def main():
     check_against_kenlm(plain, word_file, map(str.split, texts), labels)
 
     def measure(model, width, weight, *decoders):
+        errors = [word_error(decode(rows), texts) for decode in decoders]
+        times = best_milliseconds([functools.partial(each, rows) for each in decoders], ROUNDS)
         cells = []
-        for decode in decoders:
-            error = word_error(decode(rows), texts)  # this call also compiles
-            start = time.perf_counter()
-            decode(rows)
-            cells += [f"{error:.1f}%", time.perf_counter() - start]
+        for error, milliseconds in zip(errors, times, strict=True):
+            cells += [f"{error:.1f}%", milliseconds / 1e3]
         print_row(model, width, weight, *cells, *[""] * (4 - len(cells)))
 
     seconds, total = sum(map(len, rows)) / 50, sum(len(text.split()) for text in texts)
@@ -151,6 +162,7 @@ def main():
         for width, weight in itertools.product(options.widths, options.weights):
             ours = with_jrnn(tokens, width, [(scorer, weight)])
             measure(name, width, weight, ours, with_peer(tokens, width, path, weight))
+    time_reading(options.cache / "large.arpa", options.ngrams)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,14 @@
 """The transducer losses and their gradients in float32, measured in jrnn and in torchaudio.
 
 The logits take gigabytes, so they are made only while a job is measured and has the GPU to itself.
+
+As a script, it times `rnnt_joint_loss` beside PyTorch's joiner with torchaudio's loss, and the
+decoder's beam of 4 beside its greedy search:
+
+    python benchmarks/transducer_jobs.py joint decoders
 """
 
+import argparse
 import functools
 import math
 import tempfile
@@ -30,6 +36,8 @@ Shape = tuple[int, int, int, int]  # B, T, N, V
 
 SHAPES = [(32, 150, 40, 29), (16, 400, 200, 29), (32, 250, 60, 1024), (8, 500, 100, 4096)]
 JOINT_SHAPE, JOINER_WIDTH = (16, 600, 150, 4096), 512
+PEER_JOINT_SHAPE = (16, 300, 70, 500)  # whose logits PyTorch can hold
+DECODER_SHAPE = (32, 400, 100, 1024)
 
 _DEVICE = "cuda"
 _COPIED_BYTES = 2**30
@@ -155,6 +163,15 @@ def _join(weights: jax.Array, e: jax.Array, p: jax.Array) -> jax.Array:
     return jnp.tanh(e + p) @ weights
 
 
+def _joint_problem(shape: Shape, width: int) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
+    """The joiner's weights and its two inputs, and the labels."""
+    batch, frames, length, classes = shape
+    weights = normal((width, classes), 0) / math.sqrt(width)
+    vectors = normal((batch, frames, width), 1), normal((batch, length + 1, width), 2)
+    labels = np.random.default_rng(0).integers(1, classes, (batch, length), np.int32)
+    return (weights, *vectors), labels
+
+
 def _combine(results: list[Any]) -> Any:
     """The losses and the gradients of a batch, from those of its parts."""
     losses, gradients = zip(*results, strict=True)
@@ -168,9 +185,7 @@ def joint_job(shape: Shape, width: int) -> Measure:
     None of them has XLA's matmuls tuned, which would take as much memory again as the logits.
     """
     batch, frames, length, classes = shape
-    weights = normal((width, classes), 0) / math.sqrt(width)
-    vectors = normal((batch, frames, width), 1), normal((batch, length + 1, width), 2)
-    labels = np.random.default_rng(0).integers(1, classes, (batch, length), np.int32)
+    (weights, *vectors), labels = _joint_problem(shape, width)
     arguments = jax.device_put(((weights, *vectors), labels))
     split = zip(*(np.split(each, _PARTS) for each in (*vectors, labels)), strict=True)
     parts = jax.device_put([((weights, e, p), ids) for e, p, ids in split])
@@ -204,3 +219,88 @@ def joint_job(shape: Shape, width: int) -> Measure:
         }
 
     return measure
+
+
+def _torch_joint(shape: Shape, width: int) -> tuple[float, np.ndarray]:
+    """The time of PyTorch's joiner in TF32 with torchaudio's loss and all gradients; the losses."""
+    import torch
+    from torchaudio.functional import rnnt_loss
+
+    torch.set_float32_matmul_precision("high")
+    (batch, frames, length, _), (floats, labels) = shape, _joint_problem(shape, width)
+    weights, e, p = floats = [torch.from_numpy(x).to(_DEVICE).requires_grad_() for x in floats]
+    integers = labels, np.full(batch, frames), np.full(batch, length)
+    integers = [torch.tensor(each, dtype=torch.int32, device=_DEVICE) for each in integers]
+
+    def call() -> Any:
+        logits = torch.tanh(e[:, :, None] + p[:, None]) @ weights
+        losses = rnnt_loss(logits, *integers, blank=0, reduction="none")
+        torch.autograd.grad(losses.sum(), floats)
+        return losses.detach()
+
+    return milliseconds(call, lambda losses: losses.cpu()), call().cpu().numpy()
+
+
+def peer_joint_job(shape: Shape, width: int) -> Measure:
+    """`rnnt_joint_loss` against PyTorch, which runs first and in a process of its own."""
+    torch_ms, torch_losses = apart(_torch_joint, shape, width)
+    arguments = jax.device_put(_joint_problem(shape, width))
+    step = _with_gradient(lambda floats, labels: jrnn.rnnt_joint_loss(_join, *floats, labels))
+    compiled = jax.jit(step).lower(*arguments).compile()
+    return lambda: {
+        "train_ms": milliseconds(lambda: compiled(*arguments)),
+        "torch_ms": torch_ms,
+        "temporary_bytes": compiled.memory_analysis().temp_size_in_bytes,
+        "error": float(np.max(abs(compiled(*arguments)[0] / torch_losses - 1))),
+    }
+
+
+def decoder_job(shape: Shape, width: int, beam_width: int | None) -> Measure:
+    """`RNNTDecoder` with an LSTM as its predictor.
+
+    Random weights would leave no class ahead. So the last feature of each input counts the labels
+    that are due, or emitted, and the joiner favours the next label or the blank by that.
+    """
+    batch, frames, length, classes = shape
+    cell = jrnn.LSTMCell(width)
+    params = {
+        "embedding": normal((classes, width), 0),
+        "predictor": cell.init(jax.random.key(0), width),
+        "joiner": normal((width, classes), 1) / math.sqrt(width),
+    }
+    starts = np.random.default_rng(0).integers(0, frames, (batch, 1, length))
+    due = (starts <= np.arange(frames)[:, None]).sum(axis=-1, keepdims=True, dtype=np.float32)
+    encoded = np.concatenate([normal((batch, frames, width), 2), due], axis=-1)
+
+    def predict(params: Any, state: Any, labels: jax.Array) -> Any:
+        memory, h = cell.step(params["predictor"], state[0], params["embedding"][labels])
+        return (memory, state[1] + 1), jnp.concatenate([h, state[1]], axis=-1)
+
+    def join(params: Any, e: jax.Array, p: jax.Array) -> jax.Array:
+        is_due, every = p[:, -1:] < e[:, -1:], jnp.arange(classes)[None]
+        label = (every == 1 + p[:, -1:] % (classes - 1)) * jnp.where(is_due, 16, 8)
+        blank = (every == 0) * jnp.where(is_due, 8, 16)
+        return _join(params["joiner"], e[:, :-1], p[:, :-1]) + label + blank
+
+    decoder = jrnn.RNNTDecoder(predict, join, classes, beam_width=beam_width)
+
+    def decode(params: Any, encoded: jax.Array) -> jrnn.Hypotheses:
+        first = cell.initial_state((batch,)), jnp.zeros((batch, 1))
+        state = decoder.initial_state(params, first, max_labels=2 * length)
+        return decoder.result(decoder.update(params, state, encoded))
+
+    arguments = jax.device_put((params, encoded))
+    compiled = jax.jit(decode).lower(*arguments).compile()
+    said = np.broadcast_to(1 + np.arange(length) % (classes - 1), (batch, length))
+    np.testing.assert_array_equal(compiled(*arguments).labels[:, 0, :length], said)
+    return lambda: {"ms": milliseconds(lambda: compiled(*arguments))}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Times the joint loss or the decoders on a GPU.")
+    parser.add_argument("jobs", nargs="+", choices=["joint", "decoders"])
+    jobs = parser.parse_args().jobs
+    if "joint" in jobs:
+        print(PEER_JOINT_SHAPE, peer_joint_job(PEER_JOINT_SHAPE, JOINER_WIDTH)(), flush=True)
+    for beam in (None, 4) if "decoders" in jobs else ():
+        print(DECODER_SHAPE, f"beam_width={beam}", decoder_job(DECODER_SHAPE, JOINER_WIDTH, beam)())
