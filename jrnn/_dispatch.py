@@ -78,7 +78,7 @@ def choose(
         requested: The user's `implementation` argument.
         reason: Says why the kernel can't take this call, or returns None if it can. It is asked
             only where kernels run.
-        expects_kernel: False where scan is no surprise, as for a layer that may have no kernel.
+        expects_kernel: False where scan is chosen for its speed.
     """
     decision = _decide(operation, layer, tuple(shape), requested, reason)
     if (report := _report.value) is not None:

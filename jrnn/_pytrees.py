@@ -13,8 +13,8 @@ def where(condition: jax.Array, tree: Tree, otherwise: Tree) -> Tree:
     """`jnp.where`, with a condition on the leading axes of the leaves."""
 
     def choose(leaf: jax.Array, other: jax.Array) -> jax.Array:
-        rows = jnp.expand_dims(condition, range(jnp.ndim(condition), jnp.ndim(other)))
-        return jnp.where(rows, leaf, other)
+        added = range(jnp.ndim(condition), max(jnp.ndim(leaf), jnp.ndim(other)))
+        return jnp.where(jnp.expand_dims(condition, added), leaf, other)
 
     return jax.tree.map(choose, tree, otherwise)
 

@@ -156,6 +156,7 @@ class Derivative(Call):
     """A linear map at a point. Its operands are the inputs, the residuals and the vector."""
 
     perturbed: Mask  # the inputs that the derivative is taken with respect to
+    wanted: Mask  # the outputs that it is taken of
 
     def split(self, operands: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
         first = len(self.op.inputs)
@@ -164,7 +165,7 @@ class Derivative(Call):
 
     def transposed(self) -> "Derivative":
         other = Backward if isinstance(self, Tangent) else Tangent
-        return other(**self.arrangement, perturbed=self.perturbed)
+        return other(**self.arrangement, perturbed=self.perturbed, wanted=self.wanted)
 
     @property
     def shared_operands(self) -> Mask:
@@ -176,7 +177,7 @@ class Derivative(Call):
 
         def function(*perturbed: jax.Array) -> Arrays:
             outputs = reference(*replace_where(self.perturbed, perturbed, inputs))
-            return list(compress(outputs, self.differentiable_outputs))
+            return list(compress(outputs, self.wanted))
 
         return function, list(compress(inputs, self.perturbed))
 
@@ -186,7 +187,7 @@ class Tangent(Derivative):
 
     @property
     def results(self) -> list[jax.ShapeDtypeStruct]:
-        return list(compress(self.op.outputs, self.differentiable_outputs))
+        return list(compress(self.op.outputs, self.wanted))
 
     def on_reference(self, reference: Function, *operands: jax.Array) -> Arrays:
         inputs, _, tangents = self.split(operands)
@@ -214,6 +215,5 @@ class Backward(Derivative):
 
     def _kernel(self, operands: Arrays) -> Arrays:
         inputs, residuals, vector = self.split(operands)
-        mask = self.differentiable_outputs
-        d_outputs = replace_where(mask, vector, [None] * len(mask))
+        d_outputs = replace_where(self.wanted, vector, [None] * len(self.wanted))
         return list(compress(self.op.backward(inputs, residuals, d_outputs), self.perturbed))

@@ -21,7 +21,12 @@ class KernelOp(Hashable, Protocol):
     and of the residuals is `[B, ...]`, for any B >= 1. Rows may be regrouped between `forward` and
     `backward`, so a row's residuals must have the same shape and meaning whatever B is.
 
-    An op with `maps_weights = True` promises that `vmap` over all its arguments is one launch.
+    An op may also have these:
+
+    - `maps_weights = True` promises that `vmap` over all its arguments is one launch.
+    - `output_like(shared, rows)` gives arrays with the output's types. With it, `reference` is run
+      only on all the rows of the call, and never on one device's share of them.
+    - `unsupported_reason(rows)` says why the kernels can't take so many rows as `vmap` has made.
     """
 
     def reference(self, shared: Any, rows: Any, /) -> Any:
@@ -34,7 +39,10 @@ class KernelOp(Hashable, Protocol):
         """The output, and the residuals that `backward` needs."""
 
     def backward(self, shared: Any, rows: Any, residuals: Any, d_out: Any, /) -> tuple[Any, Any]:
-        """The gradients of `shared`, summed over rows, and of `rows`. None stands for zero."""
+        """The gradients of `shared`, summed over rows, and of `rows`.
+
+        None stands for zero, in `d_out` too.
+        """
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +76,10 @@ class FlatOp:
         return (True,) * shared.num_leaves + (False,) * rows.num_leaves
 
     @property
+    def reference_takes_all_rows(self) -> bool:
+        return hasattr(self.op, "output_like")
+
+    @property
     def outputs(self) -> list[jax.ShapeDtypeStruct]:
         return jax.tree.leaves(self._output_tree)
 
@@ -77,7 +89,8 @@ class FlatOp:
 
     @functools.cached_property
     def _output_tree(self) -> Any:
-        return jax.eval_shape(functools.partial(self._run, "reference"), self.inputs)
+        method = "output_like" if self.reference_takes_all_rows else "reference"
+        return jax.eval_shape(functools.partial(self._run, method), self.inputs)
 
     @functools.cached_property
     def _residual_tree(self) -> Any:

@@ -11,6 +11,7 @@ So values and gradients come from the kernels, and all other derivatives from th
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any
@@ -82,11 +83,12 @@ def _on_reference(call: Call, *operands: jax.Array) -> Arrays:
 def _lower(context: Any, *operands: Any, call: Call, cuda: bool, **_: Any) -> Any:
     # Arrays committed to the CPU of a machine with a GPU get this far: types don't show that.
     has_kernel = (cuda or call.op.simulated) and not isinstance(call, Tangent)
-    # So does a symbolic axis that vmap hid from the choice of implementation.
-    shapes = [operand.shape for operand in context.avals_in]
-    if has_kernel and (reason := _dispatch.symbolic_reason(*shapes)):
+    # So does an axis that vmap hid from the choice of implementation.
+    if has_kernel and (reason := _unsupported_reason(call, context.avals_in)):
         _dispatch.warn_of_fallback("a call under vmap", reason)
         has_kernel = False
+    if not has_kernel and call.op.reference_takes_all_rows:
+        return mlir.lower_fun(functools.partial(_on_reference, call))(context, *operands)
     function = (
         call.on_kernel if has_kernel else functools.partial(call.on_reference, call.reference)
     )
@@ -94,6 +96,13 @@ def _lower(context: Any, *operands: Any, call: Call, cuda: bool, **_: Any) -> An
     with call.op.settings():
         # Wrapped as well, since XLA may ask for the function from another thread.
         return lower_per_device(call.op.settings()(function), call, context, operands)
+
+
+def _unsupported_reason(call: Call, operands: Sequence[Any]) -> str | None:
+    if reason := _dispatch.symbolic_reason(*(operand.shape for operand in operands)):
+        return reason
+    of_op = getattr(call.op.op, "unsupported_reason", None)
+    return of_op(math.prod(call.leading_shape(operands))) if of_op else None
 
 
 def _batch(axis: Any, operands: Arrays, dims: Sequence[int | None], *, call: Call, **_: Any) -> Any:
@@ -128,7 +137,7 @@ def _forward_jvp(inputs: Arrays, tangents: Sequence[Any], *, call: Forward, **_:
     count = len(call.op.outputs)
     outputs, residuals = results[:count], results[count:]
     perturbed = tuple(map(_is_perturbed, inputs, tangents))
-    tangent = Tangent(**call.arrangement, perturbed=perturbed)
+    tangent = Tangent(**call.arrangement, perturbed=perturbed, wanted=call.differentiable_outputs)
     moved = _bind(tangent, [*inputs, *residuals, *compress(tangents, perturbed)])
     d_outputs = replace_where(call.differentiable_outputs, moved, _zero_tangents(outputs))
     if not call.save:
@@ -157,6 +166,13 @@ def _reference_jvp(call: Call, perturbed: Any, operands: Arrays, tangents: Array
 def _transpose(cotangents: Sequence[Any], *operands: Any, call: Derivative, **_: Any) -> list[Any]:
     inputs, residuals, vector = call.split(operands)
     point = [*inputs, *residuals]
+    present = [not isinstance(cotangent, ad.Zero) for cotangent in cotangents]
+    if not any(present):
+        return [None] * len(operands)
+    if isinstance(call, Tangent):  # an output that the loss ignores must have no say in a gradient
+        wanted = replace_where(call.wanted, present, call.wanted)
+        call = dataclasses.replace(call, wanted=tuple(wanted))
+        cotangents = list(compress(cotangents, present))
     with call.op.settings():
         results = _bind(call.transposed(), [*point, *map(ad.instantiate_zeros, cotangents)])
     return [None] * len(point) + [

@@ -107,7 +107,7 @@ class GatedCell(Cell):
     ) -> State:
         """The cell's equations, in plain `jax.numpy`.
 
-        All the arrays are blocks of one shape, which the engine picks, so units must not mix.
+        All the arrays are `[..., H]`.
 
         Args:
             unit_params: The arrays of `init_unit_params`.
@@ -167,22 +167,10 @@ class GatedCell(Cell):
         draws it for `recurrent_dropout`, so a subclass that overrides `step` should pass it on.
         """
         params, state, x, dtype = step_arguments(self, GatedCell, params, state, x, dtype)
-        new_state = self._step_equations(params, state, x, entering(state, dropout_mask), dtype)
-        if not overrides_step(self, GatedCell):
-            new_state = checked_result(f"{type(self).__name__}.gates()", new_state, state)
-        return new_state, hidden_of(new_state).astype(dtype)
-
-    def _step_equations(
-        self, params: Weights, state: State, x: jax.Array, h: jax.Array, dtype: DTypeLike
-    ) -> State:
-        """The new state, from checked arguments. `h` is the state's, after any recurrent dropout.
-
-        Built-in cells override this and never `step`, so that a user's subclass of one gets its
-        options from `GatedCell.step`, and a mixin's `step` is found wherever the mixin is listed.
-        """
         from_input = add_bias(params, matmul(x, params["input_kernel"], dtype))
-        from_hidden = matmul(h, params["recurrent_kernel"], dtype)
-        return apply_gates(self, params, state, from_input, from_hidden)
+        from_hidden = matmul(entering(state, dropout_mask), params["recurrent_kernel"], dtype)
+        new_state = apply_gates(self, params, state, from_input, from_hidden)
+        return step_result(self, GatedCell, new_state, state, dtype)
 
     def _init_mixing_params(self, key: jax.Array) -> Weights:
         """The parameters of options that mix units."""
@@ -231,6 +219,15 @@ def apply_gates(
     return cell.gates(unit_params_like(inputs[0], params), state, inputs, hiddens)
 
 
+def step_result(
+    cell: GatedCell, base: Any, new_state: State, state: State, dtype: DTypeLike
+) -> tuple[State, jax.Array]:
+    """What `base.step` returns: the state that `gates` made, once it is checked, and its h."""
+    if not overrides_step(cell, base):
+        new_state = checked_result(f"{type(cell).__name__}.gates()", new_state, state)
+    return new_state, hidden_of(new_state).astype(dtype)
+
+
 def unit_params_like(block: jax.Array, params: Weights) -> Weights:
     """The parameters that `gates` is given. Those with one value a unit are shaped like `block`."""
     return {
@@ -241,7 +238,7 @@ def unit_params_like(block: jax.Array, params: Weights) -> Weights:
 
 
 def entering(state: State, dropout_mask: jax.Array | None) -> jax.Array:
-    """The h that enters the recurrent matmul, at one step or at all of them."""
+    """The h that enters the recurrent matmul."""
     h = hidden_of(state)
     return h if dropout_mask is None else h * jax.lax.broadcast_to_rank(dropout_mask, h.ndim)
 

@@ -4,11 +4,20 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jrnn import _checks
-from jrnn.cells._activations import check_activations
-from jrnn.cells._gated import Activation, GatedCell, Gates, Weights, add_bias, apply_gates
+from jrnn.cells._cell import step_arguments
+from jrnn.cells._gated import (
+    Activation,
+    GatedCell,
+    Gates,
+    Weights,
+    add_bias,
+    apply_gates,
+    entering,
+    step_result,
+)
 from jrnn.cells._layer_norm import init_scales, normalize
 from jrnn.cells._precision import matmul
 
@@ -55,12 +64,21 @@ class GRUCell(GatedCell):
         super().__post_init__()
         self._check_field("reset_after", _checks.flag)
         self._check_field("layer_norm", _checks.flag)
-        check_activations(self, GRUCell)
+        self._check_field("state_activation", _checks.function, example="jax.nn.relu")
+        self._check_field("gate_activation", _checks.function, example="jax.nn.hard_sigmoid")
 
-    def _step_equations(
-        self, params: Weights, state: jax.Array, x: jax.Array, h: jax.Array, dtype: DTypeLike
-    ) -> jax.Array:
-        """The matmuls ahead of `gates`."""
+    def step(
+        self,
+        params: Weights,
+        state: jax.Array,
+        x: ArrayLike,
+        *,
+        dtype: DTypeLike | None = None,
+        dropout_mask: jax.Array | None = None,
+    ) -> tuple[jax.Array, jax.Array]:
+        """Takes one step on `x [..., D]`. See `GatedCell.step`."""
+        params, state, x, dtype = step_arguments(self, GRUCell, params, state, x, dtype)
+        h = entering(state, dropout_mask)
         from_input = matmul(x, params["input_kernel"], dtype)
         from_input = add_bias(params, self._normalized(params, "input_scale", from_input))
         if self.reset_after:
@@ -75,11 +93,12 @@ class GRUCell(GatedCell):
                 return product
 
             size = self.hidden_size
-            for_r_and_z = recall(h, slice(None, 2 * size))
-            r = self.gate_activation(from_input[..., :size] + for_r_and_z[..., :size])
+            for_r, for_z = jnp.split(recall(h, slice(None, 2 * size)), 2, axis=-1)
+            r = self.gate_activation(jnp.split(from_input, 3, axis=-1)[0] + for_r)
             for_n = recall(r * h, slice(2 * size, None))
-            from_hidden = jnp.concatenate([for_r_and_z, for_n], axis=-1)
-        return apply_gates(self, params, state, from_input, from_hidden)
+            from_hidden = jnp.concatenate([for_r, for_z, for_n], axis=-1)
+        new_state = apply_gates(self, params, state, from_input, from_hidden)
+        return step_result(self, GRUCell, new_state, state, dtype)
 
     def gates(
         self, unit_params: Weights, state: jax.Array, from_input: Gates, from_hidden: Gates

@@ -4,11 +4,11 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jrnn import _checks
 from jrnn._checks import Shape
-from jrnn.cells._activations import check_activations
+from jrnn.cells._cell import step_arguments
 from jrnn.cells._gated import (
     Activation,
     GatedCell,
@@ -16,6 +16,8 @@ from jrnn.cells._gated import (
     Weights,
     add_bias,
     apply_gates,
+    entering,
+    step_result,
     zero_state,
 )
 from jrnn.cells._layer_norm import init_scales, normalize
@@ -91,16 +93,25 @@ class LSTMCell(GatedCell):
         self._check_field("forget_bias", _checks.number)
         self._check_field("peephole", _checks.flag)
         self._check_field("layer_norm", _checks.flag)
-        check_activations(self, LSTMCell)
+        self._check_field("state_activation", _checks.function, example="jax.nn.relu")
+        self._check_field("gate_activation", _checks.function, example="jax.nn.hard_sigmoid")
         if self.cell_clip is not None:
             self._check_field("cell_clip", _checks.number, positive=True)
         if self.projection_size is not None:
             self._check_field("projection_size", _checks.size)
 
-    def _step_equations(
-        self, params: Weights, state: LSTMState, x: jax.Array, h: jax.Array, dtype: DTypeLike
-    ) -> LSTMState:
-        """The matmuls around `gates`."""
+    def step(
+        self,
+        params: Weights,
+        state: LSTMState,
+        x: ArrayLike,
+        *,
+        dtype: DTypeLike | None = None,
+        dropout_mask: jax.Array | None = None,
+    ) -> tuple[LSTMState, jax.Array]:
+        """Takes one step on `x [..., D]`. See `GatedCell.step`."""
+        params, state, x, dtype = step_arguments(self, LSTMCell, params, state, x, dtype)
+        h = entering(state, dropout_mask)
         from_input = matmul(x, params["input_kernel"], dtype)
         if self.layer_norm:
             from_input = normalize(from_input, params["input_scale"])
@@ -108,11 +119,11 @@ class LSTMCell(GatedCell):
         from_hidden = matmul(h, params["recurrent_kernel"], dtype)
         if self.layer_norm:
             from_hidden = normalize(from_hidden, params["recurrent_scale"])
-        state = apply_gates(self, params, state, from_input, from_hidden)
+        new_state = apply_gates(self, params, state, from_input, from_hidden)
         if self.projection_size:
-            h = matmul(state.h, params["projection_kernel"], dtype)
-            state = dataclasses.replace(state, h=h)
-        return state
+            h = matmul(new_state.h, params["projection_kernel"], dtype)
+            new_state = dataclasses.replace(new_state, h=h)
+        return step_result(self, LSTMCell, new_state, state, dtype)
 
     def gates(
         self, unit_params: Weights, state: LSTMState, from_input: Gates, from_hidden: Gates

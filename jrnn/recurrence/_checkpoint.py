@@ -16,10 +16,11 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jrnn import _checks
+from jrnn._pytrees import where
 from jrnn.cells._layer import Output, Params, State
 from jrnn.cells._precision import cast_floats, state_type
 from jrnn.recurrence._devices import on_each_device
-from jrnn.recurrence._rows import Engine, RowInputs, one_by_one, where_rows, zero_outputs
+from jrnn.recurrence._rows import Direction, Engine, RowInputs, one_by_one, zero_outputs
 
 _IN_BOUNDS: dict[str, Any] = {
     "indices_are_sorted": True,
@@ -28,23 +29,16 @@ _IN_BOUNDS: dict[str, Any] = {
 }
 
 
-def in_chunks(engine: Engine, size: int) -> Engine:
+def in_chunks(engine: Engine, size: int, dtype: DTypeLike) -> Engine:
     """`engine`, one direction after the other, recomputed `size` steps at a time for a gradient."""
-    return functools.partial(one_by_one, functools.partial(_run_in_chunks, engine, size))
+    return functools.partial(one_by_one, functools.partial(_run_in_chunks, engine, size, dtype))
 
 
 def _run_in_chunks(
-    engine: Engine,
-    size: int,
-    cell: Any,
-    params: Params,
-    xs: jax.Array,
-    inputs: RowInputs,
-    reverse: bool,
-    dtype: DTypeLike,
+    engine: Engine, size: int, dtype: DTypeLike, direction: Direction, xs: jax.Array
 ) -> tuple[State, Output]:
     steps = _checks.fixed_size("checkpoint_every", "T", xs.shape[1])
-    size = min(size, steps)
+    size, reverse = min(size, steps), direction.reverse
 
     def start_of(done: jax.Array) -> jax.Array:
         return jnp.maximum(steps - size - done, 0) if reverse else done.clip(max=steps - size)
@@ -68,7 +62,7 @@ def _run_in_chunks(
                 mask = new if mask is None else mask & new
                 resets = None if resets is None else resets & new
             own = dataclasses.replace(inputs, state=state, mask=mask, resets=resets, extras=extras)
-            (state,), outputs = engine(cell, (params,), chunk, (own,), (reverse,), dtype)
+            [state], outputs = engine([Direction(params, own, None, reverse)], chunk)
             return state, outputs
 
         def body(carry: Any, done: jax.Array) -> tuple[Any, None]:
@@ -81,8 +75,8 @@ def _run_in_chunks(
         _, outputs = jax.eval_shape(run_chunk, inputs.state, steps_done[0])
         return lax.scan(body, (inputs.state, zero_outputs(xs, outputs)), steps_done)[0]
 
-    params = cast_floats(params, state_type(dtype))  # gradients add up over the chunks
-    return on_each_device(loop, params, (xs, inputs))
+    params = cast_floats(direction.params, state_type(dtype))  # gradients add up over the chunks
+    return on_each_device(loop, params, (xs, direction.inputs))
 
 
 def _window(array: jax.Array, start: jax.Array, size: int) -> jax.Array:
@@ -97,7 +91,7 @@ def _write_window(
 ) -> jax.Array:
     """`array` with the `new` steps of `window` from `start` on. Its other steps are zero."""
     if not jnp.issubdtype(array.dtype, jnp.number):  # booleans and keys can't be added
-        window = where_rows(new, window, _window(array, start, window.shape[1]))
+        window = where(new, window, _window(array, start, window.shape[1]))
         return lax.dynamic_update_slice_in_dim(array, window, start, axis=1)
     axes = lax.ScatterDimensionNumbers(tuple(range(array.ndim)), (), (0, 1))
     return lax.scatter_add(array, _corner(start), window, axes, **_IN_BOUNDS)

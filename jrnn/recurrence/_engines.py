@@ -2,36 +2,26 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jrnn._dispatch import choose, default_implementation
-from jrnn.cells import LMUCell, MinGRUCell, SLSTMCell
+from jrnn._pytrees import where
 from jrnn.cells._all_states import unwrapped
 from jrnn.cells._cell import Cell
 from jrnn.cells._gated import GatedCell
 from jrnn.cells._key import LayerKey
-from jrnn.cells._layer import Output, Params, State, fresh_state
+from jrnn.cells._layer import Output, State, fresh_state
 from jrnn.cells._precision import state_type
 from jrnn.cells._step import take_step
-from jrnn.recurrence import _fused, _scan
 from jrnn.recurrence._bidirectional import MERGES
 from jrnn.recurrence._checkpoint import in_chunks
 from jrnn.recurrence._dropout import dropout
-from jrnn.recurrence._rows import (
-    Engine,
-    RowInputs,
-    one_by_one,
-    step_shapes,
-    where_rows,
-    zero_outputs,
-)
-from jrnn.recurrence._traced_cell import TracedCell, trace_cell
-
-_MADE_FOR_THE_KERNEL = (GatedCell, LMUCell, MinGRUCell, SLSTMCell)
+from jrnn.recurrence._fused import FusedEngine
+from jrnn.recurrence._rows import Direction, Engine, one_by_one, step_types, zero_outputs
+from jrnn.recurrence._scan import ScanEngine
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,37 +34,21 @@ class Options:
     implementation: str | None
 
 
-@dataclasses.dataclass(frozen=True)
-class Direction:
-    """One pass of a layer over time, as the caller asked for it. `key` is None without dropout."""
-
-    params: Params
-    inputs: RowInputs
-    key: jax.Array | None
-    reverse: bool
-
-
 def run_cell(
-    cell: Cell,
-    directions: tuple[Direction, ...],
-    xs: jax.Array,
-    options: Options,
-    merge: str = "concat",
+    cell: Cell, directions: list[Direction], xs: jax.Array, options: Options, merge: str = "concat"
 ) -> tuple[tuple[State, ...], Output]:
     """Runs a cell over `xs [B, T, D]` once for each direction, and merges the outputs."""
-    key = LayerKey(cell)
-    params = tuple(each.params for each in directions)
-    inputs = tuple(_own_inputs(cell, each, xs.shape[0], options.dtype) for each in directions)
-    reverse = tuple(each.reverse for each in directions)
-
-    wanted = options.implementation or default_implementation()
-    scan_is_faster = wanted is None and xs.shape[1] == 1
-    trace = functools.cache(lambda: trace_cell(key, options, reverse, params, xs, inputs))
+    key, dtype = LayerKey(cell), options.dtype
+    directions = [_own_inputs(cell, each, xs.shape[0], dtype) for each in directions]
+    fused = FusedEngine(key, dtype, (options, merge, tuple(each.reverse for each in directions)))
+    scan_is_faster = (options.implementation or default_implementation()) is None and xs.shape[
+        1
+    ] == 1
 
     def reason() -> str | None:
         if scan_is_faster:
             return "scan is faster, as one step doesn't repay arranging the weights for the kernel"
-        return _fused.unsupported_reason(trace, xs.shape, options.dtype)
+        return fused.unsupported_reason(directions[0], xs)
 
     implementation = choose(
         "run",
@@ -82,20 +56,18 @@ def run_cell(
         shape=(*options.given_axes, xs.shape[-1]),
         requested=options.implementation,
         reason=reason,
-        expects_kernel=isinstance(unwrapped(cell), _MADE_FOR_THE_KERNEL) and not scan_is_faster,
+        expects_kernel=not scan_is_faster,
     )
-    traced = trace() if implementation == "pallas" else None
-    chosen = dataclasses.replace(options, implementation=implementation)
-    return _compute(key, traced, chosen, reverse, merge, params, xs, inputs)
+    engine = fused if implementation == "pallas" else ScanEngine(key, dtype)
+    return _compute(engine, options.checkpoint_every, merge, directions, xs)
 
 
-def _own_inputs(cell: Cell, direction: Direction, batch: int, dtype: np.dtype) -> RowInputs:
+def _own_inputs(cell: Cell, direction: Direction, batch: int, dtype: np.dtype) -> Direction:
     """The caller's inputs, without those that this cell doesn't take, and with its defaults."""
     inputs, reset_state = direction.inputs, direction.inputs.reset_state
     if inputs.resets is not None and reset_state is None:
         reset_state = fresh_state(cell, (batch,), state_type(dtype))
-    return dataclasses.replace(
-        inputs,
+    return dataclasses.replace(direction, key=None).with_inputs(
         reset_state=reset_state,
         extras=inputs.extras if cell._takes("extras") else None,
         context=inputs.context if cell._takes("context") else None,
@@ -118,75 +90,51 @@ def _dropout_mask(
 
 
 # The choice is made outside this jit, so that it is reported even when the trace is cached.
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _compute(
-    key: LayerKey[Cell],
-    traced: TracedCell | None,
-    options: Options,
-    reverse: tuple[bool, ...],
+    engine: FusedEngine | ScanEngine,
+    checkpoint_every: int | None,
     merge: str,
-    params: tuple[Params, ...],
+    directions: list[Direction],
     xs: jax.Array,
-    inputs: tuple[RowInputs, ...],
 ) -> tuple[tuple[State, ...], Output]:
-    """Runs a cell on the kernel if it comes `traced`, and otherwise on scan."""
-    cell, dtype = key.layer, options.dtype
+    def output_like() -> Output:
+        step = functools.partial(take_step, engine.key.layer, engine.dtype)
+        return jax.eval_shape(step, *step_types(directions[0].params, xs, directions[0].inputs))[1]
+
+    def no_steps(direction: Direction, xs: jax.Array) -> tuple[State, Output]:
+        return direction.inputs.state, zero_outputs(xs, output_like(), axes=1)
+
     if 0 in xs.shape[:2]:
-        states, ys = one_by_one(_no_steps, cell, params, xs, inputs, reverse, dtype)
+        states, ys = one_by_one(no_steps, directions, xs)
     else:
-        engine: Engine = _scan.run_cells if traced is None else _fused.run_cells
-        if options.checkpoint_every is not None:
-            engine = in_chunks(engine, options.checkpoint_every)
-        states, ys = _across_boundaries(engine, traced or cell, params, xs, inputs, reverse, dtype)
-    if merge == "concat":
-        return states, ys
+        run = in_chunks(engine, checkpoint_every, engine.dtype) if checkpoint_every else engine
+        states, ys = _across_boundaries(run, directions, xs)
 
     def merge_halves(both: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
         merged = MERGES[merge](*jnp.split(both, 2, axis=-1))
         return merged[..., 0] if like.ndim == 1 else merged
 
-    output = _output_shapes(cell, params[0], xs, inputs[0], dtype)
-    return states, jax.tree.map(merge_halves, ys, output)
+    return tuple(states), ys if merge == "concat" else jax.tree.map(merge_halves, ys, output_like())
 
 
 def _across_boundaries(
-    engine: Engine,
-    cell: Any,
-    params: tuple[Params, ...],
-    xs: jax.Array,
-    inputs: tuple[RowInputs, ...],
-    reverse: tuple[bool, ...],
-    dtype: np.dtype,
-) -> tuple[tuple[State, ...], Output]:
+    engine: Engine, directions: list[Direction], xs: jax.Array
+) -> tuple[list[State], Output]:
     """Runs an engine on the caller's resets, for whom True at t is a boundary before step t.
 
     A reverse pass meets that boundary just before step t - 1, and the one at 0 after its last step.
     """
 
-    def before_steps(own: RowInputs, backwards: bool) -> RowInputs:
-        if own.resets is None or not backwards:
-            return own
-        return dataclasses.replace(own, resets=jnp.pad(own.resets[:, 1:], ((0, 0), (0, 1))))
+    def before_steps(direction: Direction) -> Direction:
+        if (resets := direction.inputs.resets) is None or not direction.reverse:
+            return direction
+        return direction.with_inputs(resets=jnp.pad(resets[:, 1:], ((0, 0), (0, 1))))
 
-    def at_the_end(state: State, own: RowInputs, backwards: bool) -> State:
-        if own.resets is None or not backwards:
+    def at_the_end(state: State, direction: Direction) -> State:
+        if (resets := direction.inputs.resets) is None or not direction.reverse:
             return state
-        return where_rows(own.resets[:, 0], own.reset_state, state)
+        return where(resets[:, 0], direction.inputs.reset_state, state)
 
-    states, ys = engine(cell, params, xs, tuple(map(before_steps, inputs, reverse)), reverse, dtype)
-    return tuple(map(at_the_end, states, inputs, reverse)), ys
-
-
-def _no_steps(
-    cell: Cell, params: Params, xs: jax.Array, inputs: RowInputs, reverse: bool, dtype: np.dtype
-) -> tuple[State, Output]:
-    """The result when B or T is 0."""
-    return inputs.state, zero_outputs(xs, _output_shapes(cell, params, xs, inputs, dtype), axes=1)
-
-
-def _output_shapes(
-    cell: Cell, params: Params, xs: jax.Array, inputs: RowInputs, dtype: np.dtype
-) -> Output:
-    """The shapes and types of one step's output."""
-    step = functools.partial(take_step, cell, dtype)
-    return jax.eval_shape(step, *step_shapes(params, xs, inputs))[1]
+    states, ys = engine(list(map(before_steps, directions)), xs)
+    return list(map(at_the_end, states, directions)), ys

@@ -1,232 +1,295 @@
-"""A gated cell's loop, differentiated so that `h·R` is the only matmul left inside it.
+"""A loop on scan, differentiated so that products such as `h·R` are its only matmuls.
 
 JAX's own derivative of a scan adds each step's share to the weights' gradients, which takes two
-thin matmuls and a pass over all the weights at every step. But in the tangent of a step's products,
+thin matmuls and a pass over all the weights at every step. Here, what needs no state is hoisted, as
+for the kernels. And in the tangent of a product's *total*, such as `a + h·R` with a hoisted a,
 
-    d(x·W + b + h·R) = (dx·W + x·dW + db + h·dR) + dh·R,
+    d(a + h·R) = (da + h·dR) + dh·R,
 
 only the last term must wait for the step before. The rule here runs the loop and keeps its states,
 computes the bracket for all steps at once, and runs a second loop for the tangents. JAX transposes
 that into backpropagation through time, with the weights' gradients as large products after it. The
 rule is plain JAX, so it has derivatives of its own, in both modes.
 
-A gate's *total* is `from_input + from_hidden` if its equation uses only that sum, as all of an
-LSTM's do. Otherwise the total is `from_hidden`, and `from_input` is held *apart*. The states, the
-totals and what is apart are all that is kept: the second loop computes the gates again.
+The states, the totals and the other streams are all that is kept: the second loop computes the
+rest again.
 """
 
 import dataclasses
 import functools
+import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
-from jax.typing import DTypeLike
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jrnn import _checks
-from jrnn.cells._gated import (
-    MATMUL_PARAMS,
-    GatedCell,
-    Gates,
-    Weights,
-    add_bias,
-    entering,
-    hidden_of,
+from jrnn.cells._layer import Output, State
+from jrnn.recurrence._gates import find_totals, join_gates, split_by_gate
+from jrnn.recurrence._loops import Operands
+from jrnn.recurrence._products import known_total, project, weight_tangent
+from jrnn.recurrence._rows import constants_of
+from jrnn.recurrence._timeline import Timeline, recomputed
+from pallas_kernels.recurrence import TracedStep
+from pallas_kernels.recurrence.frontend.hoist import differentiable, has_custom_vjp, hoist
+from pallas_kernels.recurrence.frontend.rules import is_linear
+from pallas_kernels.recurrence.frontend.trace import (
+    aval_of,
+    call,
+    evaluate,
+    evaluate_at_each_step,
+    make_argument,
 )
-from jrnn.cells._layer import State
-from jrnn.cells._precision import matmul, state_type
-from jrnn.recurrence._loops import Operands, plain_loop
-from jrnn.recurrence._timeline import recomputed
-from jrnn.recurrence._traced_gates import TracedGates, unit_params_of
+from pallas_kernels.recurrence.ir.graph import ancestors, dependents, frontier
+from pallas_kernels.recurrence.ir.nodes import Node, with_operands
+from pallas_kernels.recurrence.ir.program import Program, nodes_of
 
-MAX_MEMORY_GROWTH = 1.2
-MAX_FEW_ROWS = 16
+# How much more than JAX's own derivative the rule may keep, and by gate.
+MAX_MEMORY_GROWTH = {False: 1.2, True: 2.0}
 
-Blocks = list[jax.Array]  # an array [..., G·H], in one piece or in one for each gate
-Matmul = Callable[[jax.Array, jax.Array, DTypeLike], jax.Array]
-Apart = dict[int, jax.Array]  # by the gate's index
+Arrays = list[Any]
+Known = dict[Node, Any]
 
 
-class _Kept(NamedTuple):
-    """The arguments of the gates at every step. `states` are those before each step."""
+class _Inputs(NamedTuple):
+    """The arrays of the hoisted loop's ports, in their order. Streams have time first."""
 
-    states: State
-    totals: Blocks
-    apart: Apart
+    constants: Arrays  # the matrices, and then the others
+    streams: Arrays
+    carries: Arrays
+    timeline: Timeline
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class HoistedLoop:
-    """The loop of one cell. With `by_gate`, each gate has matmuls of its own."""
+    """The loop of one step.
 
-    cell: GatedCell
-    gates: TracedGates
-    dtype: DTypeLike
+    Attributes:
+        loop: What hoisting left of the `traced` step.
+        totals: For each of its products, the total.
+        plain: The same loop with nothing hoisted.
+        by_gate: Whether each gate has products of its own.
+    """
+
+    traced: TracedStep
+    loop: Program
+    totals: Mapping[Node, Node]
+    plain: Callable[[Operands], tuple[State, Output]]
     by_gate: bool
 
-    def __call__(self, operands: Operands) -> tuple[State, jax.Array]:
-        """The last state, and the outputs `[T, B, H]`."""
-        if not self._takes_rule():
-            return self._value(operands)
-        # JAX may trace the rule after the caller has left the context that set the precision.
-        with_precision = jax.default_matmul_precision(jax.default_matmul_precision.value)
-        loop = jax.custom_jvp(self._value)
-        loop.defjvp(with_precision(self._value_and_tangent), symbolic_zeros=True)
+    @classmethod
+    def of(cls, traced: TracedStep, plain: Any, *, by_gate: bool) -> "HoistedLoop | None":
+        """None if the rule doesn't cover the step, or would need much more memory than JAX's."""
+        if any(map(has_custom_vjp, traced.program.nodes)):  # it has no forward mode
+            return None
+        gated = split_by_gate(traced.program)
+        loop = hoist(gated if by_gate else join_gates(gated), everything=True)
+        products = [node for node in loop.nodes if node.operation == "matmul"]
+        totals = find_totals(loop, products, set(nodes_of(loop.streams)))
+        hoisted = cls(traced, loop, dict(zip(products, totals, strict=True)), plain, by_gate)
+        return hoisted if hoisted._keeps_little() else None
+
+    def __call__(self, operands: Operands) -> tuple[State, Output]:
+        """The last state, and the outputs `[T, B, ...]`."""
         # jax.grad of a checkified custom_jvp fails unless each kind of check that it holds has come
         # up before it. A division has both kinds of float check, and XLA drops this one.
         jax.lax.div(1.0, 1.0)
-        return loop(operands)
-
-    def _takes_rule(self) -> bool:
-        """Whether the rule covers the cell, and needs little more memory than JAX's derivative."""
-        if self.gates.residuals is None:
-            return False
-        # In arrays [T, B, H]: all that goes into the first loop or comes out, against what JAX
-        # would keep of the gates, and h. By gate, the value alone already has x·W for every step.
-        inputs_and_totals = 2 * (self.cell.num_gates + self.gates.summed.count(False))
-        needed = inputs_and_totals + len(self.gates.jaxpr.out_avals) + 1
-        return self.by_gate or needed <= MAX_MEMORY_GROWTH * (self.gates.residuals + 1)
-
-    def _value(self, operands: Operands) -> tuple[State, jax.Array]:
-        if self.by_gate:
-            return self._forward(operands, self._advance)[:2]
+        loop = jax.custom_jvp(self._value)
+        loop.defjvp(self._value_and_tangent, symbolic_zeros=True)
         # With no gradient to keep anything for, x·W for all steps would be most of the memory.
-        return plain_loop(self.cell, self.dtype, operands)
+        takes_plain = not (self.by_gate or self.traced.closed_over)
+        carries, results = loop(self._inputs(operands), operands if takes_plain else None)
+        state = jax.tree.unflatten(jax.tree.structure(operands.state), carries)
+        return state, self.traced.outputs.unflatten(results)
 
-    def _value_and_tangent(self, primals: tuple[Operands], tangents: tuple[Operands]) -> Any:
-        def advance(*arguments: Any) -> State:
-            """Under differentiation, a `custom_jvp` in the gates gives their value too."""
-            return jax.jvp(self._advance, arguments, arguments)[0]
+    def _keeps_little(self) -> bool:
+        """JAX keeps one or two arrays for each operation that isn't linear."""
 
-        state, ys, kept = self._forward(*primals, advance)
-        return (state, ys), self._tangent(*primals, *tangents, kept)
+        def entries(nodes: Iterable[Node]) -> float:
+            """A symbolic batch counts as one row."""
+            return sum(
+                math.prod(n for n in x.shape if not _checks.is_symbolic((n,))) for x in nodes
+            )
 
-    def _forward(
-        self, operands: Operands, advance: Callable[..., State]
-    ) -> tuple[State, jax.Array, _Kept]:
-        params, xs, state, timeline, dropout_mask, *_ = operands
-        blocks, advance = self._blocks(params), recomputed(advance)
+        step, loop = self.traced.program, self.loop
+        varying = dependents(nodes_of([*step.carries, *step.streams]), step.nodes)
+        kept = [node for node in varying if node.operands and not is_linear(node, varying)]
+        by_jax = 1.5 * entries(kept) + entries(nodes_of(step.results))
+        # Each total and each other stream is kept, and has a cotangent.
+        others = frontier(
+            loop.outputs + [x.operands[0] for x in self.totals],
+            [*self.totals.values(), *nodes_of(loop.streams)],
+        )
+        ours = 2 * entries(others)
+        ours += entries(nodes_of([*loop.carries, *loop.results]))
+        return ours <= MAX_MEMORY_GROWTH[self.by_gate] * by_jax
 
-        def step(state: State, inputs: tuple[Blocks, Apart]) -> tuple[State, jax.Array, Any]:
-            added, apart = inputs
-            totals = self._totals(added, entering(state, dropout_mask), blocks, matmul)
-            new_state = advance(unit_params_of(params), state, totals, apart)
+    def _inputs(self, operands: Operands) -> _Inputs:
+        """Computes what was hoisted. JAX differentiates that itself."""
+        step, loop, timeline = self.traced.program, self.loop, operands.timeline
+        given = constants_of(operands.params, operands.context, operands.dropout_mask)
+        constants = dict(
+            zip(nodes_of(step.constants), given + self.traced.closed_over, strict=True)
+        )
+        given = jax.tree.leaves((operands.xs, operands.extras))
+        streams = dict(zip(nodes_of(step.streams), given, strict=True))
+        wanted = [loop.ahead[port.name] for port in loop.streams]
+        for node in (node for node in ancestors(wanted) if node.operation == "matmul"):
+            [operand] = evaluate_at_each_step(node.operands[:1], constants, streams, axis=0)
+            [matrix] = evaluate(node.operands[1:], constants)
+            streams[node] = project(node.parameter, self.by_gate, operand, matrix)
+
+        fresh, stand_in = map(jax.tree.leaves, (timeline.reset_state, timeline.stand_in))
+        return _Inputs(
+            evaluate([loop.ahead[p.name] for p in [*loop.matrices, *loop.constants]], constants),
+            evaluate_at_each_step(wanted, constants, streams, axis=0),
+            jax.tree.leaves(operands.state),
+            dataclasses.replace(timeline, reset_state=fresh, stand_in=stand_in or None),
+        )
+
+    def _value(self, inputs: _Inputs, plain: Operands | None) -> tuple[Arrays, Arrays]:
+        if plain is None:
+            return self._forward(inputs, evaluate)[:2]
+        state, ys = self.plain(plain)
+        return jax.tree.leaves(state), jax.tree.leaves(ys)
+
+    def _forward(self, inputs: _Inputs, compute: Callable[..., Arrays]) -> Any:
+        """The last carries, the results, and for each step what it read and its totals."""
+        loop, count = self.loop, len(inputs.carries)
+        constants, read = self._constants(inputs), nodes_of([*loop.carries, *loop.streams])
+
+        def step(carries: Arrays, at_step: Arrays) -> tuple[Arrays, Arrays, Any]:
+            known = constants | dict(zip(read, carries + at_step, strict=True))
+            values = compute([*loop.outputs, *self.totals.values()], known)
             # XLA fills loop buffers of one shape together. Unless these are flat, it allocates
             # that of their gradient at the same time, a whole pass too early.
-            flat_totals = [total.ravel() for total in totals]
-            return new_state, hidden_of(new_state).astype(self.dtype), (state, flat_totals)
+            totals = [total.ravel() for total in values[len(loop.outputs) :]]
+            return values[:count], values[count : len(loop.outputs)], (carries, totals)
 
-        added, apart = self._sort(
-            [add_bias(each, matmul(xs, each["input_kernel"], self.dtype)) for each in blocks]
+        carries, results, (firsts, flat) = inputs.timeline.scan(
+            step, inputs.carries, inputs.streams
         )
-        state, ys, (states, flat_totals) = timeline.scan(step, state, (added, apart))
-        totals = [flat.reshape(added[0].shape) for flat in flat_totals]
-        return state, ys, _Kept(states, totals, apart)
+        kept = dict(zip(read, firsts + inputs.streams, strict=True))
+        for total, array in zip(self.totals.values(), flat, strict=True):
+            kept[total] = array.reshape(array.shape[0], *total.shape)
+        return carries, results, kept
 
-    def _tangent(self, operands: Operands, d: Operands, kept: _Kept) -> tuple[State, jax.Array]:
-        params, _, state, timeline, dropout_mask, *_ = operands
-        blocks, unit_params = self._blocks(params), unit_params_of(params)
-        d_unit_params, d_state, d_reset_state, d_stand_in = jax.tree.map(
-            lambda primal, tangent: jnp.zeros_like(primal) if _is_zero(tangent) else tangent,
-            (unit_params, state, timeline.reset_state, timeline.stand_in),
-            (unit_params_of(d.params), d.state, d.timeline.reset_state, d.timeline.stand_in),
+    def _value_and_tangent(self, primals: Any, tangents: Any) -> Any:
+        (inputs, _), (d, _), loop = primals, tangents, self.loop
+        given = self._constants(d) | dict(zip(nodes_of(loop.streams), d.streams, strict=True))
+        given = {node: tangent for node, tangent in given.items() if not _is_zero(tangent)}
+        perturbed = self._perturbed(given, d)
+
+        def compute(outputs: Sequence[Node], known: Known) -> Arrays:
+            """Under differentiation, a `custom_jvp` gives its value too."""
+            if all(node.operation != "custom_jvp_call" for node in loop.nodes):
+                return evaluate(outputs, known)
+            return _jvp(outputs, known, {node: known[node] for node in known if node in perturbed})[
+                0
+            ]
+
+        carries, results, kept = self._forward(inputs, compute)
+        given |= self._brackets(self._constants(inputs), kept, given, compute)
+        d_outputs = self._tangent_loop(inputs, d, kept, given, perturbed)
+        for index, array in enumerate(carries + results):
+            d_outputs.setdefault(index, zero_from_primal(array, symbolic_zeros=True))
+        in_order = [d_outputs[index] for index in range(len(d_outputs))]
+        return (carries, results), (in_order[: len(carries)], in_order[len(carries) :])
+
+    def _perturbed(self, given: Iterable[Node], d: _Inputs) -> set[Node]:
+        """The nodes that have a tangent. For others, zero times an infinite slope would be NaN."""
+        loop = self.loop
+        starts = zip(
+            nodes_of(loop.carries), d.carries, d.timeline.reset_state or d.carries, strict=True
         )
-        d_timeline = dataclasses.replace(timeline, reset_state=d_reset_state, stand_in=d_stand_in)
-        batch = hidden_of(state).shape[0]
-        few_rows = not _checks.is_symbolic((batch,)) and batch <= MAX_FEW_ROWS
-        product = _matmul_by_columns if self.by_gate and few_rows else matmul
+        inputs = {*given, *(node for node, *both in starts if not all(map(_is_zero, both)))}
+        while True:
+            found = differentiable(inputs, loop.nodes)
+            carried = zip(nodes_of(loop.carries), nodes_of(loop.next_carries), strict=True)
+            if not (new := {old for old, new in carried if new in found} - inputs):
+                return found
+            inputs |= new
+
+    def _brackets(
+        self, constants: Known, kept: Known, given: Known, compute: Callable[..., Arrays]
+    ) -> Known:
+        """`da + h·dR` at every step, for each total where that isn't known to be zero."""
+        brackets = {}
+        for product, total in self.totals.items():
+            operand, matrix = product.operands
+            terms = [given[x] for x in total.operands if total is not product and x in given]
+            if matrix in given:
+                [hs] = evaluate_at_each_step([operand], constants, kept, axis=0, compute=compute)
+                terms.append(weight_tangent(product.parameter, self.by_gate, hs, given[matrix]))
+            if terms:
+                brackets[total] = functools.reduce(operator.add, terms)
+        return brackets
+
+    def _tangent_loop(
+        self, inputs: _Inputs, d: _Inputs, kept: Known, given: Known, perturbed: set[Node]
+    ) -> dict[int, jax.Array]:
+        """The tangents of the loop's perturbed outputs, by their indices."""
+        loop, constants, timeline = self.loop, self._constants(inputs), inputs.timeline
+        carried = {i: port.node for i, port in enumerate(loop.carries) if port.node in perturbed}
+        results = enumerate(nodes_of(loop.results), start=len(loop.carries))
+        indices = [*carried, *(index for index, node in results if node in perturbed)]
+        outputs, saved = self._from_totals([loop.outputs[index] for index in indices])
+        kept, given = (
+            {saved.get(node, node): x for node, x in each.items()} for each in (kept, given)
+        )
+        read = frontier(outputs, [*kept, *nodes_of(loop.constants)])
+        streams = [node for node in read if node in kept]
+        moved = [node for node in streams if node in given]
+        d_constants = {node: given[node] for node in read if node in constants and node in given}
 
         @recomputed
-        def step(d_state: State, inputs: Any) -> tuple[State, jax.Array, None]:
-            kept, (d_added, d_apart) = inputs
-            d_totals = self._totals(d_added, entering(d_state, dropout_mask), blocks, product)
-            _, d_state = jax.jvp(
-                self._advance, (unit_params, *kept), (d_unit_params, d_state, d_totals, d_apart)
-            )
-            return d_state, hidden_of(d_state).astype(self.dtype), None
+        def step(d_carries: Arrays, at_step: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays, None]:
+            known = constants | dict(zip(streams, at_step[0], strict=True))
+            d_now = dict(zip([*carried.values(), *moved], d_carries + at_step[1], strict=True))
+            d_outputs = _jvp(outputs, known, d_constants | d_now)[1]
+            return d_outputs[: len(carried)], d_outputs[len(carried) :], None
 
-        inputs = (kept, self._bracket(operands, d, kept))
-        return d_timeline.scan(step, d_state, inputs)[:2]
+        def started(arrays: Arrays | None, tangents: Arrays | None) -> Any:
+            pairs = [(arrays[i], tangents[i]) for i in carried] if arrays and tangents else []
+            return [jnp.zeros_like(array) if _is_zero(t) else t for array, t in pairs]
 
-    def _bracket(self, operands: Operands, d: Operands, kept: _Kept) -> tuple[Blocks, Apart]:
-        """`dx·W + x·dW + db + h·dR` at every step, without the terms that are known to be zero."""
-        moved = {name: tangent for name, tangent in d.params.items() if not _is_zero(tangent)}
-        blocks, d_blocks = self._blocks(operands.params), self._blocks(moved)
+        fresh = started(timeline.reset_state, d.timeline.reset_state)
+        stand_in = started(timeline.stand_in, d.timeline.stand_in) or None
+        timeline = dataclasses.replace(timeline, reset_state=fresh, stand_in=stand_in)
+        at_steps = [kept[node] for node in streams], [given[node] for node in moved]
+        d_carries, d_results, _ = timeline.scan(step, started(inputs.carries, d.carries), at_steps)
+        return dict(zip(indices, d_carries + d_results, strict=True))
 
-        def d_from_input(block: Weights, d_block: Weights, total: jax.Array) -> jax.Array:
-            terms = [] if _is_zero(d.xs) else [matmul(d.xs, block["input_kernel"], self.dtype)]
-            if "input_kernel" in moved:
-                terms.append(self._wide_product(operands.xs, d_block["input_kernel"]))
-            if "bias" in moved:
-                terms.append(jnp.broadcast_to(d_block["bias"], total.shape))
-            return functools.reduce(operator.add, terms) if terms else jnp.zeros_like(total)
+    def _from_totals(self, outputs: Sequence[Node]) -> tuple[list[Node], dict[Node, Node]]:
+        """Some outputs, computed from the kept totals. And the input that stands for each total."""
+        products = {total: product for product, total in self.totals.items()}
+        saved = {total: make_argument(aval_of(total)) for total in products}
+        new: dict[Node, Node] = {}
+        for node in ancestors(outputs):
+            if product := products.get(node):
+                function = functools.partial(known_total, product.parameter, self.by_gate)
+                new[node] = call(function, saved[node], *(new[x] for x in product.operands))
+            else:
+                new[node] = with_operands(node, (new[operand] for operand in node.operands))
+        return [new[node] for node in outputs], saved
 
-        d_added, d_apart = self._sort(list(map(d_from_input, blocks, d_blocks, kept.totals)))
-        if "recurrent_kernel" in moved:
-            hs = entering(kept.states, operands.dropout_mask).astype(self.dtype)
-            d_added = [
-                part + self._wide_product(hs, d_block["recurrent_kernel"])
-                for part, d_block in zip(d_added, d_blocks, strict=True)
-            ]
-        return d_added, d_apart
-
-    def _wide_product(self, x: jax.Array, d_kernel: jax.Array) -> jax.Array:
-        """`x [T, B, K]` times a kernel's tangent, which is never rounded to the type of `x`."""
-        x = x.astype(d_kernel.dtype)
-        if not self.by_gate:
-            return x @ d_kernel
-        # XLA's CPU code for the gradient is twice as fast if x is a matrix. The batch comes first
-        # in the merged axis, so that it can stay split over devices.
-        steps, batch, width = x.shape
-        product = x.swapaxes(0, 1).reshape(batch * steps, width) @ d_kernel
-        return product.reshape(batch, steps, d_kernel.shape[1]).swapaxes(0, 1)
-
-    def _totals(
-        self, added: Blocks, h: jax.Array, blocks: list[Weights], product: Matmul
-    ) -> Blocks:
-        return [
-            part + product(h, block["recurrent_kernel"], self.dtype)
-            for part, block in zip(added, blocks, strict=True)
-        ]
-
-    def _advance(self, unit_params: Weights, state: State, totals: Blocks, apart: Apart) -> State:
-        """The new state. A gate that only adds its two inputs is given their sum and zero."""
-        from_hidden = self._per_gate(totals)
-        zero = jnp.zeros_like(from_hidden[0])
-        from_input = tuple(apart.get(gate, zero) for gate in range(self.cell.num_gates))
-        return self.gates(from_input, from_hidden, unit_params, state)
-
-    def _sort(self, from_input: Blocks) -> tuple[Blocks, Apart]:
-        """What of `from_input` is added to the totals, and what is held apart."""
-        if all(self.gates.summed):
-            return from_input, {}
-        parts = dict(enumerate(self._per_gate(from_input)))
-        apart = {gate: part for gate, part in parts.items() if not self.gates.summed[gate]}
-        added = [jnp.zeros_like(part) if gate in apart else part for gate, part in parts.items()]
-        return (added if self.by_gate else [jnp.concatenate(added, axis=-1)]), apart
-
-    def _per_gate(self, blocks: Blocks) -> Gates:
-        return tuple(blocks if self.by_gate else jnp.split(blocks[0], self.cell.num_gates, axis=-1))
-
-    def _blocks(self, params: Weights) -> list[Weights]:
-        """Each block's columns of the kernels and the bias, as far as `params` has them."""
-        count = self.cell.num_gates if self.by_gate else 1
-        names = [name for name in MATMUL_PARAMS if name in params]
-        pieces = {name: jnp.split(params[name], count, axis=-1) for name in names}
-        return [{name: pieces[name][index] for name in names} for index in range(count)]
+    def _constants(self, inputs: _Inputs) -> Known:
+        nodes = nodes_of([*self.loop.matrices, *self.loop.constants])
+        return dict(zip(nodes, inputs.constants, strict=True))
 
 
-def _matmul_by_columns(x: jax.Array, kernel: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """`matmul` as `(kernelᵀ·xᵀ)ᵀ`, whose gradient is faster on a CPU when x has few rows."""
-    columns = jax.lax.optimization_barrier(x.astype(dtype).T)  # or XLA would undo the transposes
-    product = jnp.tensordot(
-        kernel.astype(dtype), columns, (0, 0), preferred_element_type=state_type(dtype)
-    )
-    return jax.lax.optimization_barrier(product).T
+def _jvp(outputs: Sequence[Node], known: Known, tangents: Known) -> tuple[Arrays, Arrays]:
+    """Some nodes' values and tangents. A tangent of an input that they don't read is ignored."""
+    moved = [node for node in tangents if node in known]
+
+    def function(*arrays: jax.Array) -> Arrays:
+        return evaluate(outputs, known | dict(zip(moved, arrays, strict=True)))
+
+    return jax.jvp(function, [known[node] for node in moved], [tangents[node] for node in moved])
 
 
 def _is_zero(tangent: Any) -> bool:
-    return isinstance(tangent, SymbolicZero)
+    return isinstance(tangent, SymbolicZero) or tangent.dtype == jax.dtypes.float0

@@ -1,14 +1,12 @@
-"""The plain loop, which takes any cell's whole step at a time."""
+"""The plain loop, which takes any whole step at a time."""
 
 from typing import Any, NamedTuple
 
 import jax
-from jax.typing import DTypeLike
 
 from jrnn._varying import varying_alike
-from jrnn.cells._cell import Cell
 from jrnn.cells._layer import Output, Params, State
-from jrnn.cells._step import take_step
+from jrnn.recurrence._rows import Step
 from jrnn.recurrence._timeline import Timeline, recomputed
 
 
@@ -24,12 +22,12 @@ class Operands(NamedTuple):
     context: Any
 
 
-def plain_loop(cell: Cell, dtype: DTypeLike, operands: Operands) -> tuple[State, Output]:
+def plain_loop(take_step: Step, operands: Operands) -> tuple[State, Output]:
     """The last state, and the outputs `[T, B, ...]`."""
     params, xs, state, timeline, dropout_mask, extras, context = operands
 
     def step(state: State, at_step: tuple[jax.Array, Any]) -> tuple[State, Output, None]:
-        result = take_step(cell, dtype, params, state, *at_step, context, dropout_mask)
+        result = take_step(params, state, *at_step, context, dropout_mask)
         (state, output), _ = varying_alike((result, state))
         return state, output, None
 

@@ -4,27 +4,24 @@ The rows of a batch step together, so a padded step is computed and then dropped
 only if the step stays finite: its cotangent is zero, but zero times NaN still reaches the weights.
 No constant is safe for every cell, nor is the state that a row ends in. So a padded step repeats
 one that is really taken, its *stand-in*: the row's first real step, with the state it starts from.
+
+A step that is made only of operations that are finite everywhere, as an LSTM's is, is fed zeros.
 """
 
 import dataclasses
-import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
-from jrnn.cells import ElmanCell, GRUCell, LMUCell, LSTMCell, MinGRUCell, SLSTMCell
-from jrnn.cells._all_states import unwrapped
-from jrnn.cells._cell import Cell
-from jrnn.cells._layer import Params, State
-from jrnn.cells._mgu import MGUCell
-from jrnn.cells._step import take_step
-from jrnn.recurrence._rows import RowInputs, where_rows
+from jrnn._pytrees import where
+from jrnn.cells._layer import Output, Params, State
+from jrnn.recurrence._rows import RowInputs
+from pallas_kernels.recurrence import TracedStep
+from pallas_kernels.recurrence.frontend.rules import is_always_finite
 
 _NEVER = 2**31 - 1  # an index past every real one
-_FINITE_CELLS = (ElmanCell, GRUCell, LMUCell, LSTMCell, MGUCell, MinGRUCell, SLSTMCell)
-_FINITE_ACTIVATIONS = (jnp.tanh, jax.nn.tanh, jax.nn.sigmoid, jax.nn.hard_sigmoid, jax.nn.relu)
 
 
 class _StandIn(NamedTuple):
@@ -37,26 +34,60 @@ class _StandIn(NamedTuple):
     dropout_mask: jax.Array | None
 
 
-def fill_padding(
-    cell: Cell, dtype: DTypeLike, params: Params, xs: jax.Array, inputs: RowInputs, *, reverse: bool
-) -> tuple[Params, jax.Array, RowInputs, State | None]:
-    """The arguments with every padded step made safe, and the state that such a step starts from.
+def takes_zeros(traced: TracedStep | None, inputs: RowInputs) -> bool:
+    """Whether a step is sure to be finite on zeros."""
+    reads_only_x = inputs.extras is None and inputs.context is None
+    return bool(traced and reads_only_x and all(map(is_always_finite, traced.program.nodes)))
 
-    That state is None if the row's own will do.
+
+def run_on_zeros(
+    run: Callable[[jax.Array, RowInputs], tuple[State, Output]],
+    xs: jax.Array,
+    inputs: RowInputs,
+    *,
+    reverse: bool,
+) -> tuple[State, Output]:
+    """Calls `run` with zeros for the padding, and for each state that no real step starts from."""
+    mask, resets, fresh = inputs.mask, inputs.resets, inputs.reset_state
+    assert mask is not None
+
+    def zero_unless(used: jax.Array, tree: Any) -> Any:
+        return where(used, tree, jax.tree.map(jnp.zeros_like, tree))
+
+    if resets is None:
+        resets, fresh = jnp.zeros_like(mask), inputs.state
+    order = _order(mask, reverse)
+    after_reset = order >= jnp.where(resets, order, _NEVER).min(axis=1, keepdims=True)
+    uses_first, uses_fresh = (mask & ~after_reset).any(axis=1), (mask & after_reset).any(axis=1)
+    safe = dataclasses.replace(inputs, state=zero_unless(uses_first, inputs.state))
+    if inputs.resets is not None:
+        safe = dataclasses.replace(safe, reset_state=zero_unless(uses_fresh, fresh))
+    state, ys = run(zero_unless(mask, xs), safe)
+    ends = where(uses_fresh, state, fresh), where(uses_first, state, inputs.state)
+    return where(resets.any(axis=1), *ends), ys
+
+
+def with_stand_ins(
+    params: Params,
+    xs: jax.Array,
+    inputs: RowInputs,
+    closed_over: Sequence[jax.Array] | None,
+    *,
+    reverse: bool,
+) -> tuple[Params, jax.Array, RowInputs, State]:
+    """The arguments with every padded step made safe, and the state that it starts from.
+
+    `closed_over` is None if the step couldn't be traced.
     """
     mask = inputs.mask
-    if mask is None:
-        return params, xs, inputs, None
-    if _is_always_finite(unwrapped(cell)):
-        return params, where_rows(mask, xs, 0), inputs, None
+    assert mask is not None
     stand_in, any_real = _find_stand_in(*jax.lax.stop_gradient((xs, inputs)), mask, reverse)
     at_each_step = jax.tree.map(lambda leaf: leaf[:, None], (stand_in.x, stand_in.extras))
-    xs, extras = where_rows(mask, (xs, inputs.extras), at_each_step)
+    xs, extras = where(mask, (xs, inputs.extras), at_each_step)
     context = inputs.context
     if context is not None:
-        closed_over = _closed_over(cell, dtype, params, stand_in)
         operands = jax.tree.leaves((params, xs, inputs, closed_over))
-        differentiated = _is_differentiated([a for a in operands if isinstance(a, jax.Array)])
+        differentiated = jnp.float32(1) if closed_over is None else _is_differentiated(operands)
         context = _fill_context(context, stand_in.context, mask.any(axis=1), differentiated)
     inputs = dataclasses.replace(
         inputs, extras=extras, context=context, dropout_mask=stand_in.dropout_mask
@@ -74,15 +105,10 @@ def _fill_context(context: Any, lent: Any, has_own: jax.Array, differentiated: j
 
     def fill(own: jax.Array, lent: jax.Array) -> jax.Array:
         if own.ndim <= 2 or jax.debug_nans.value:
-            return where_rows(has_own, own, lent)
-        return where_rows(has_own | (differentiated == 0), own, lent)
+            return where(has_own, own, lent)
+        return where(has_own | (differentiated == 0), own, lent)
 
     return jax.tree.map(fill, context, lent)
-
-
-def _closed_over(cell: Cell, dtype: DTypeLike, params: Params, arguments: _StandIn) -> list[Any]:
-    """The arrays that the step reads beside its arguments. They may have gradients too."""
-    return jax.make_jaxpr(functools.partial(take_step, cell, dtype))(params, *arguments).consts
 
 
 @jax.custom_jvp
@@ -94,12 +120,6 @@ def _is_differentiated(operands: list[jax.Array]) -> jax.Array:
 _is_differentiated.defjvp(lambda primals, tangents: (jnp.float32(1), jnp.float32(0)))
 
 
-def _is_always_finite(cell: Cell) -> bool:
-    """Whether the step is known to be finite on zeros and any state, and needs no stand-in."""
-    activations = (value for name, value in vars(cell).items() if name.endswith("activation"))
-    return type(cell) in _FINITE_CELLS and all(each in _FINITE_ACTIVATIONS for each in activations)
-
-
 def _find_stand_in(
     xs: jax.Array, inputs: RowInputs, mask: jax.Array, reverse: bool
 ) -> tuple[_StandIn, jax.Array]:
@@ -107,12 +127,12 @@ def _find_stand_in(
 
     A row with no real step borrows another row's. If there is none to borrow, x is made up.
     """
-    order = jnp.arange(mask.shape[1], dtype=jnp.int32)[None, :: -1 if reverse else 1]
+    order = _order(mask, reverse)
     first = jnp.where(mask, order, _NEVER).min(axis=1, keepdims=True)
     state = inputs.state
     if inputs.resets is not None:
         was_reset = (inputs.resets & (order <= first)).any(axis=1)
-        state = where_rows(was_reset, inputs.reset_state, state)
+        state = where(was_reset, inputs.reset_state, state)
     x, extras = _pick((xs, inputs.extras), order == first)
     own = _StandIn(state, x, extras, inputs.context, inputs.dropout_mask)
 
@@ -121,7 +141,12 @@ def _find_stand_in(
     # Positive and all different, for steps that take a logarithm or divide by a spread.
     made_up = jnp.linspace(0.25, 0.75, xs.shape[-1], dtype=xs.dtype)
     lent = lent._replace(x=jnp.where(found, lent.x, made_up))
-    return where_rows(has_own, own, jax.tree.map(lambda leaf: leaf[None], lent)), found
+    return where(has_own, own, jax.tree.map(lambda leaf: leaf[None], lent)), found
+
+
+def _order(mask: jax.Array, reverse: bool) -> jax.Array:
+    """How many steps are taken before each one, `[1, T]`."""
+    return jnp.arange(mask.shape[1], dtype=jnp.int32)[None, :: -1 if reverse else 1]
 
 
 def _without_gradient_unless(condition: jax.Array, tree: Any) -> Any:
@@ -144,7 +169,7 @@ def _pick(tree: Any, chosen: jax.Array) -> Any:
         if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             data = pick(jax.random.key_data(leaf))
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
-        alone = where_rows(chosen, leaf, jnp.zeros_like(leaf))
+        alone = where(chosen, leaf, jnp.zeros_like(leaf))
         return alone.sum(axis=chosen.ndim - 1).astype(leaf.dtype)
 
     return jax.tree.map(pick, tree)

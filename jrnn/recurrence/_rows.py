@@ -8,14 +8,17 @@ into these, and nothing else needs to know of the difference.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 from jrnn._varying import varying_alike
 from jrnn.cells._layer import Output, Params, State
+from pallas_kernels.recurrence import TracedStep, trace_step
+
+# From `(params, state, x, extras, context, dropout_mask)` to the new state and the output.
+Step = Callable[..., tuple[State, Output]]
 
 
 @jax.tree_util.register_dataclass
@@ -43,41 +46,31 @@ class RowInputs:
     dropout_mask: jax.Array | None = None
 
 
-class Engine(Protocol):
-    """Repeats `take_step` over `xs [B, T, D]`, in one direction or in two. B and T aren't 0.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Direction:
+    """One pass of a layer over time. `key` is for its dropout, and no engine reads it."""
 
-    It returns each direction's last state, and a pytree of outputs `[B, T, ...]` in which the
-    directions are `side_by_side`.
-    """
+    params: Params
+    inputs: RowInputs
+    key: jax.Array | None
+    reverse: bool = dataclasses.field(metadata={"static": True})
 
-    def __call__(
-        self,
-        cell: Any,
-        params: tuple[Params, ...],
-        xs: jax.Array,
-        inputs: tuple[RowInputs, ...],
-        reverse: tuple[bool, ...],
-        dtype: DTypeLike,
-        /,
-    ) -> tuple[tuple[State, ...], Output]: ...
+    def with_inputs(self, **changes: Any) -> "Direction":
+        return dataclasses.replace(self, inputs=dataclasses.replace(self.inputs, **changes))
+
+
+# Repeats a cell's step over `xs [B, T, D]`, in one direction or in two. B and T aren't 0. It gives
+# each direction's last state, and outputs `[B, T, ...]` in which the directions are `side_by_side`.
+Engine = Callable[[list[Direction], jax.Array], tuple[list[State], Output]]
 
 
 def one_by_one(
-    run_direction: Callable[..., tuple[State, Output]],
-    cell: Any,
-    params: tuple[Params, ...],
-    xs: jax.Array,
-    inputs: tuple[RowInputs, ...],
-    reverse: tuple[bool, ...],
-    dtype: DTypeLike,
-) -> tuple[tuple[State, ...], Output]:
-    """An `Engine`, from a function that takes the same arguments for a single direction."""
-    results = [
-        run_direction(cell, own_params, xs, own_inputs, own_reverse, dtype)
-        for own_params, own_inputs, own_reverse in zip(params, inputs, reverse, strict=True)
-    ]
-    states, outputs = zip(*results, strict=True)
-    return states, jax.tree.map(side_by_side, *outputs)
+    run: Callable[..., tuple[State, Output]], directions: list[Direction], xs: jax.Array
+) -> tuple[list[State], Output]:
+    """An `Engine`, from a function that takes a single direction."""
+    states, outputs = zip(*(run(direction, xs) for direction in directions), strict=True)
+    return list(states), jax.tree.map(side_by_side, *outputs)
 
 
 def side_by_side(*directions: jax.Array) -> jax.Array:
@@ -87,30 +80,45 @@ def side_by_side(*directions: jax.Array) -> jax.Array:
     return (jnp.stack if directions[0].ndim == 2 else jnp.concatenate)(directions, axis=-1)
 
 
-def step_shapes(params: Params, xs: jax.Array, inputs: RowInputs) -> tuple[Any, ...]:
-    """The arguments of `take_step` from `params` on, as shapes and types. No rows count as one."""
+def step_types(params: Params, xs: jax.Array, inputs: RowInputs) -> tuple[Any, ...]:
+    """The types of a `Step`'s arguments. No rows count as one."""
     batch = 1 if xs.shape[0] == 0 else xs.shape[0]
 
-    def rows(tree: Any, axes: int) -> Any:
-        return jax.tree.map(lambda a: jax.ShapeDtypeStruct((batch, *a.shape[axes:]), a.dtype), tree)
+    def types(tree: Any, axes: int) -> Any:
+        def of_leaf(leaf: jax.Array) -> Any:
+            aval, shape = jax.typeof(leaf), (batch, *leaf.shape[axes:]) if axes else leaf.shape
+            whole = aval.sharding.update(spec=jax.sharding.PartitionSpec())
+            return aval.update(shape=shape, sharding=whole)
 
-    params = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), params)
-    x, extras = rows((xs, inputs.extras), 2)
-    state, context, dropout_mask = rows((inputs.state, inputs.context, inputs.dropout_mask), 1)
-    return params, state, x, extras, context, dropout_mask
+        return jax.tree.map(of_leaf, tree)
+
+    x, extras = types((xs, inputs.extras), 2)
+    state, context, dropout_mask = types((inputs.state, inputs.context, inputs.dropout_mask), 1)
+    return types(params, 0), state, x, extras, context, dropout_mask
+
+
+def trace(step: Step, params: Params, xs: jax.Array, inputs: RowInputs) -> TracedStep:
+    """A step as the compiler's program, from which both engines start.
+
+    Its constants are `constants_of` the arguments, and its streams the leaves of `(xs, extras)`.
+
+    Raises:
+        NotFusableError: If the step has a side effect.
+    """
+
+    def as_scan_takes_it(constants: Any, state: State, at_step: Any) -> Any:
+        params, context, dropout_mask = constants
+        return step(params, state, *at_step, context, jax.lax.stop_gradient(dropout_mask))
+
+    params, state, x, extras, context, dropout_mask = step_types(params, xs, inputs)
+    return trace_step(as_scan_takes_it, (params, context, dropout_mask), state, (x, extras))
+
+
+def constants_of(params: Params, context: Any, dropout_mask: jax.Array | None) -> list[jax.Array]:
+    return jax.tree.leaves((params, context, dropout_mask))
 
 
 def zero_outputs(xs: jax.Array, like: Output, axes: int = 2) -> Output:
     """Zeros for every step of `xs`, shaped as the leaves of `like` are after their first `axes`."""
     zeros = jax.tree.map(lambda a: jnp.zeros((*xs.shape[:2], *a.shape[axes:]), a.dtype), like)
     return varying_alike((zeros, xs))[0]
-
-
-def where_rows(condition: jax.Array, chosen: Any, other: Any) -> Any:
-    """`jnp.where` over two pytrees, with a condition on the leading axes of their leaves."""
-
-    def where(chosen: jax.Array, other: jax.Array) -> jax.Array:
-        rows = jnp.expand_dims(condition, range(condition.ndim, chosen.ndim))
-        return jnp.where(rows, chosen, other)
-
-    return jax.tree.map(where, chosen, other)

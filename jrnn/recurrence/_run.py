@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jrnn import _checks
+from jrnn._pytrees import where
 from jrnn.cells._cell import EMBED_FIRST
 from jrnn.cells._keywords import checked_input
 from jrnn.cells._layer import (
@@ -21,9 +22,9 @@ from jrnn.cells._layer import (
     state_template,
 )
 from jrnn.cells._precision import is_float, matmul_type, state_type
-from jrnn.recurrence._engines import Direction, Options
+from jrnn.recurrence._engines import Options
 from jrnn.recurrence._layout import Layout
-from jrnn.recurrence._rows import RowInputs, where_rows
+from jrnn.recurrence._rows import Direction, RowInputs
 from jrnn.recurrence._walk import run_layer
 
 
@@ -162,4 +163,4 @@ def _cleared(state: State, valid: jax.Array | None) -> State:
     """Zeroes the state of bad rows: NaN left by an earlier chunk would reach the gradients."""
     if valid is None:
         return state
-    return jax.tree.map(lambda leaf: where_rows(valid, leaf, 0) if is_float(leaf) else leaf, state)
+    return jax.tree.map(lambda leaf: where(valid, leaf, 0) if is_float(leaf) else leaf, state)

@@ -1,80 +1,97 @@
 """The engine that runs any cell anywhere, on `lax.scan`.
 
-It picks an arrangement for the machine (`_plan`), fills in the padding (`_padding`), and runs a
-plain loop (`_loops`) or one with a faster derivative (`_hoisted`).
+It traces the step as the kernels do, picks an arrangement for the machine (`_plan`), fills in the
+padding (`_padding`), and runs a plain loop (`_loops`) or one with a faster derivative (`_hoisted`).
 """
 
+import contextlib
+import dataclasses
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+import numpy as np
 
 from jrnn.cells._cell import Cell
-from jrnn.cells._gated import GatedCell
+from jrnn.cells._key import LayerKey
 from jrnn.cells._layer import Output, Params, State
 from jrnn.cells._precision import cast_floats, state_type
+from jrnn.cells._step import take_step
 from jrnn.recurrence._devices import on_each_device
 from jrnn.recurrence._hoisted import HoistedLoop
 from jrnn.recurrence._loops import Operands, plain_loop
-from jrnn.recurrence._padding import fill_padding
-from jrnn.recurrence._plan import Plan, plan_for
-from jrnn.recurrence._rows import RowInputs, one_by_one, step_shapes
+from jrnn.recurrence._padding import run_on_zeros, takes_zeros, with_stand_ins
+from jrnn.recurrence._plan import plan_for
+from jrnn.recurrence._rows import Direction, RowInputs, Step, one_by_one, trace
 from jrnn.recurrence._timeline import Timeline
-from jrnn.recurrence._traced_gates import TracedGates, has_gated_step
+from pallas_kernels.recurrence import NotFusableError
+from pallas_kernels.recurrence.frontend.products import find_products
 
 Loop = Callable[[Operands], tuple[State, Output]]
 
 
-def run_cells(
-    cell: Cell,
-    params: tuple[Params, ...],
-    xs: jax.Array,
-    inputs: tuple[RowInputs, ...],
-    reverse: tuple[bool, ...],
-    dtype: DTypeLike,
-) -> tuple[tuple[State, ...], Output]:
+@dataclasses.dataclass(frozen=True)
+class ScanEngine:
     """The `Engine` on `lax.scan`."""
-    return one_by_one(_run_direction, cell, params, xs, inputs, reverse, dtype)
+
+    key: LayerKey[Cell]
+    dtype: np.dtype
+
+    def __call__(self, directions: list[Direction], xs: jax.Array) -> tuple[list[State], Output]:
+        return one_by_one(self._run, directions, xs.astype(self.dtype))
+
+    def _run(self, direction: Direction, xs: jax.Array) -> tuple[State, Output]:
+        # Widened outside the loop, so that their gradients are summed over time in the wide type.
+        params = cast_floats(direction.params, state_type(self.dtype))
+        step = functools.partial(take_step, self.key.layer, self.dtype)
+        loop = functools.partial(run_steps, step, direction.reverse)
+        return on_each_device(loop, params, (xs, direction.inputs))
 
 
-def _run_direction(
-    cell: Cell, params: Params, xs: jax.Array, inputs: RowInputs, reverse: bool, dtype: DTypeLike
+def run_steps(
+    step: Step, reverse: bool, params: Params, rows: tuple[jax.Array, RowInputs]
 ) -> tuple[State, Output]:
-    # Widened outside the loop, so that their gradients are summed over time in the wide type.
-    params = cast_floats(params, state_type(dtype))
-    loop = functools.partial(_run_rows, cell, reverse, dtype)
-    return on_each_device(loop, params, (xs, inputs))
+    """Runs any step over `xs [B, T, D]`, in one direction. `rows` is `(xs, inputs)`."""
+    traced = None
+    with contextlib.suppress(NotFusableError):  # a step with a side effect is left as it is
+        traced = trace(step, params, *rows)
+        traced = traced._replace(program=find_products(traced.program, blocks=False))
+    xs, inputs = rows
+    plan = plan_for(traced and traced.program, xs.shape)
+    loop: Loop = functools.partial(plain_loop, step)
+    # Of a step that attends to a source, the plain loop keeps less.
+    if traced and plan.hoist and all(leaf.ndim <= 2 for leaf in jax.tree.leaves(inputs.context)):
+        loop = HoistedLoop.of(traced, loop, by_gate=plan.by_gate) or loop
+
+    run = functools.partial(_run_loop, loop, reverse, plan.unroll)
+    if inputs.mask is None:
+        return run(params, xs, inputs)
+    if takes_zeros(traced, inputs):
+        return run_on_zeros(functools.partial(run, params), xs, inputs, reverse=reverse)
+    closed_over = traced.closed_over if traced else None
+    return run(*with_stand_ins(params, xs, inputs, closed_over, reverse=reverse))
 
 
-def _run_rows(
-    cell: Cell, reverse: bool, dtype: DTypeLike, params: Params, rows: tuple[jax.Array, RowInputs]
+def _run_loop(
+    loop: Loop,
+    reverse: bool,
+    unroll: int,
+    params: Params,
+    xs: jax.Array,
+    inputs: RowInputs,
+    stand_in: State | None = None,
 ) -> tuple[State, Output]:
-    params, xs, inputs, stand_in = fill_padding(cell, dtype, params, *rows, reverse=reverse)
-    # The plans are made for steps that read x alone.
-    plan = plan_for(cell, xs.shape) if inputs.extras is None and inputs.context is None else Plan()
-    loop = _choose_loop(cell, dtype, plan, params, xs, inputs)
-    xs, extras, mask, resets = _swap_batch_and_time(
-        (xs.astype(dtype), inputs.extras, inputs.mask, inputs.resets)
-    )
-    timeline = Timeline(mask, resets, inputs.reset_state, stand_in, reverse, plan.unroll)
+    xs, extras, mask, resets = _swap_batch_and_time((xs, inputs.extras, inputs.mask, inputs.resets))
+    timeline = Timeline(mask, resets, inputs.reset_state, stand_in, reverse, unroll)
     operands = Operands(
         params, xs, inputs.state, timeline, inputs.dropout_mask, extras, inputs.context
     )
-    has_leftovers = plan.unroll > 1 and len(xs) % plan.unroll
+    has_leftovers = unroll > 1 and len(xs) % unroll
     state, ys = _in_two_parts(loop, operands) if has_leftovers else loop(operands)
     return state, _swap_batch_and_time(ys)
-
-
-def _choose_loop(
-    cell: Cell, dtype: DTypeLike, plan: Plan, params: Params, xs: jax.Array, inputs: RowInputs
-) -> Loop:
-    arguments = step_shapes(params, xs, inputs)
-    if plan.hoist and isinstance(cell, GatedCell) and has_gated_step(cell, dtype, arguments):
-        return HoistedLoop(cell, TracedGates.of(cell, params, inputs.state), dtype, plan.by_gate)
-    return functools.partial(plain_loop, cell, dtype)
 
 
 def _in_two_parts(loop: Loop, operands: Operands) -> tuple[State, Output]:
@@ -88,8 +105,9 @@ def _in_two_parts(loop: Loop, operands: Operands) -> tuple[State, Output]:
     order = -1 if timeline.reverse else 1
     outputs = []
     for steps, unroll in parts[::order]:
+        own_xs, extras = jax.tree.map(operator.itemgetter(steps), (xs, operands.extras))
         part = timeline.part(steps, unroll=unroll)
-        state, ys = loop(operands._replace(xs=xs[steps], state=state, timeline=part))
+        state, ys = loop(operands._replace(xs=own_xs, extras=extras, state=state, timeline=part))
         outputs.append(ys)
     return state, jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *outputs[::order])
 

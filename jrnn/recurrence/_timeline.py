@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jrnn._pytrees import where
 from jrnn.cells._layer import Output, State
-from jrnn.recurrence._rows import where_rows
 
 # From a state and one step's inputs to the new state, the output, and anything else to be kept.
 Step = Callable[[State, Any], tuple[State, Output, Any]]
@@ -78,5 +78,5 @@ class Timeline:
 
 @recomputed
 def _select(condition: jax.Array, chosen: Any, other: Any) -> Any:
-    """`where_rows`, for whose gradient one flag a row is stored, and not one a unit."""
-    return where_rows(condition, chosen, other)
+    """`where`, for whose gradient one flag a row is stored, and not one a unit."""
+    return where(condition, chosen, other)

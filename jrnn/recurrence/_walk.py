@@ -9,8 +9,9 @@ from jrnn.cells._key import LayerKey
 from jrnn.cells._layer import Layer, Output, State
 from jrnn.recurrence._bidirectional import Bidirectional, merged
 from jrnn.recurrence._dropout import dropout, split_key
-from jrnn.recurrence._engines import Direction, Options, run_cell
+from jrnn.recurrence._engines import Options, run_cell
 from jrnn.recurrence._reversed import Reversed
+from jrnn.recurrence._rows import Direction
 from jrnn.recurrence._stack import Stack, next_input
 
 
@@ -26,7 +27,7 @@ def run_layer(
         turned = dataclasses.replace(direction, reverse=not direction.reverse)
         return run_layer(layer.cell, turned, xs, options)
     assert isinstance(layer, Cell)
-    (state,), ys = run_cell(layer, (direction,), xs, options)
+    (state,), ys = run_cell(layer, [direction], xs, options)
     return state, ys
 
 
@@ -57,7 +58,7 @@ def _run_both_ways(
     forward, backward = layer._directions
     if isinstance(forward, Cell) and LayerKey(forward) == LayerKey(backward):
         # The kernel takes both in one launch.
-        return run_cell(forward, (first, second), xs, options, layer.merge)
+        return run_cell(forward, [first, second], xs, options, layer.merge)
     forward_state, forward_ys = run_layer(forward, first, xs, options)
     backward_state, backward_ys = run_layer(backward, second, xs, options)
     return (forward_state, backward_state), merged(layer.merge, forward_ys, backward_ys)

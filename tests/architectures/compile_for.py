@@ -148,6 +148,8 @@ def main(name):
         with jax.default_matmul_precision("highest"):
             cell = jrnn.GRUCell(128, reset_after=False, layer_norm=True)
             build("stages", *recurrence(cell, 8, "float32"))
+        shifting = jrnn.ElmanCell(200, activation=lambda x: jnp.tanh(x + jnp.roll(x, 1, -1)))
+        build("stages with gathers", *recurrence(shifting, 8, "float16"))
         for labels, dtype in [(200, "bfloat16"), (1000, "float16"), (31_759, "float32")]:
             build(f"ctc {labels}", *ctc(labels, jnp.dtype(dtype)))
         build("ctc alignment", *alignment(180_000, 50_000))

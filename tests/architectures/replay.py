@@ -110,7 +110,7 @@ def describe_kernels(report):
     code = [re.sub(r"\s*(\.loc|//|\$L__tmp).*", "", program) for program in programs]
     listings = re.findall(r"^\.text\.recurrence_(\w+?)_mosaic.*?(?=^//-)", report, re.M | re.S)
     lengths = [
-        len(re.findall(r"^\s+/\*\w+\*/\s+(?!NOP)", listing, re.MULTILINE))
+        len(re.findall(r"^\s+/\*\w+\*/\s+(?!NOP|\s)", listing, re.MULTILINE))
         for listing in re.findall(r"^\.text\.recurrence_.*?(?=^//-)", report, re.M | re.S)
     ]
     pairs = re.findall(r"(\d+) bytes spill stores.*?Used (\d+) registers", report, re.DOTALL)

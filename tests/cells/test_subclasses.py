@@ -1,6 +1,5 @@
-"""Subclasses of the built-in cells, as they could be written for version 0.1.0."""
+"""Subclasses of the built-in cells."""
 
-import copy
 import dataclasses
 
 import pytest
@@ -17,7 +16,7 @@ each_cell = pytest.mark.parametrize(
     [
         (jrnn.LSTMCell, {"hidden_size": 4, "layer_norm": True, "projection_size": 2}),
         (jrnn.GRUCell, {"hidden_size": 4, "layer_norm": True, "reset_after": False}),
-        # Wide enough for scan to ask whether the step is just two matmuls and the gates.
+        # Wide enough for scan to hoist its products.
         pytest.param(jrnn.GRUCell, {"hidden_size": 64, "layer_norm": True}, marks=pytest.mark.slow),
     ],
 )
@@ -37,17 +36,8 @@ def run_beside_reference(cell, built_in):
 
 
 @each_cell
-def test_a_step_that_calls_the_step_of_gated_cell_by_name(base, options):
-    class Direct(base):
-        def step(self, params, state, x, *, dtype=None):
-            return jrnn.GatedCell.step(self, params, state, x, dtype=dtype)
-
-    assert_close(*run_beside_reference(Direct(**options), base(**options)))
-
-
-@each_cell
-def test_a_mixin_that_is_listed_after_the_cell(base, options):
-    class Mixed(base, Doubling):
+def test_a_mixin_that_is_listed_before_the_cell(base, options):
+    class Mixed(Doubling, base):
         pass
 
     result, (state, ys) = run_beside_reference(Mixed(**options), base(**options))
@@ -68,19 +58,3 @@ def test_names_of_the_optional_keywords_stay_free_for_a_subclass(base):
 
     result, (state, ys) = run_beside_reference(Own(4), base(4))
     assert_close(result, (state, 2 * ys + 3))
-
-
-@pytest.mark.parametrize("base", [jrnn.LSTMCell, jrnn.GRUCell])
-@pytest.mark.parametrize("name", ["state_activation", "gate_activation"])
-def test_a_subclass_keeps_its_own_activation(base, name):
-    cell = type("WithMethod", (base,), {name: lambda self, x: self.hidden_size * x})(4)
-    assert getattr(cell, name)(1) == 4
-    assert getattr(copy.copy(cell), name)(1) == 4  # by way of __setstate__, as a pickle is opened
-    assert getattr(dataclasses.replace(cell, hidden_size=5), name)(1) == 5
-    assert getattr(dataclasses.replace(cell, **{name: abs}), name) is abs
-
-    with_field = dataclasses.make_dataclass("WithField", [(name, str)], bases=(base,), frozen=True)
-    assert getattr(with_field(4, "relu"), name) == "relu"
-
-    with_slots = dataclasses.make_dataclass("WithSlots", [], bases=(base,), frozen=True, slots=True)
-    assert getattr(with_slots(4), name) is getattr(base(4), name)

@@ -123,13 +123,14 @@ def test_a_gated_cell_that_loses_the_kernel_says_why(kernels):
         jrnn.run(cell, params, XS, implementation="pallas")
 
 
-def test_other_cells_take_scan_without_a_warning(kernels):
+def test_a_cell_of_any_class_that_takes_scan_warns(kernels):
     class Sorting(DirectionCell):
         def step(self, params, state, x):
             return super().step(params, jnp.sort(state), x)
 
     assert "uses `sort`" in decision(Sorting(4)).reason
-    jax.eval_shape(lambda: jrnn.run(Sorting(4), random_params(Sorting(4), 3), XS))
+    with pytest.warns(jrnn.FallbackWarning, match=r"`sort` \(test_user_cells.py:\d+\)"):
+        jax.eval_shape(lambda: jrnn.run(Sorting(4), random_params(Sorting(4), 3), XS))
 
 
 def test_an_overridden_step_is_what_runs():

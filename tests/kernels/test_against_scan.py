@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import random
-import re
 
 import jax
 import jax.numpy as jnp
@@ -54,6 +53,9 @@ SMOOTH = [
     lambda x, y: x - y.mean(-1, keepdims=True),
     lambda x, y: jax.vmap(lambda a, b: a * jnp.tanh(b.sum()))(x, y),
     lambda x, y: x * np.full(x.shape, 0.7, "f4") + y,
+    lambda x, y: x + y / len(y),
+    lambda x, y: with_backward(lambda x, g: g / g.shape[0])(x) + y,
+    lambda x, y: with_forward(nn.softmax)(x) + y,
 ]
 BRANCHING = [
     lambda x, y: jnp.where(x > y, x, 0.5 * y),
@@ -64,14 +66,10 @@ BRANCHING = [
     jax.vmap(jax.vmap(lambda a, b: lax.cond(a > 0, jnp.add, jnp.multiply, a, b))),
 ]
 MIXING = [
-    lambda x, y: x * y.max(0, keepdims=True),
-    lambda x, y: x + y.T,
-    lambda x, y: x + y / len(y),
-    lambda x, y: with_backward(clip_norm)(x) + y,
-    lambda x, y: with_backward(lambda x, g: g / g.shape[0])(x) + y,
+    lambda x, y: y * x.max(0, keepdims=True),
+    lambda x, y: y + x.T,
     lambda x, y: with_backward(lambda x, g: g.T)(x) + y,
     lambda x, y: with_tangent(lambda x, t: t - t.mean(0, keepdims=True))(x) + y,
-    lambda x, y: with_forward(nn.softmax)(x) + y,
 ]
 
 
@@ -152,15 +150,14 @@ def decide(cell, batch=BATCH):
 def test_a_random_function_that_mixes_goes_to_scan(seed, kernels):
     decision = decide(draw_cell(seed, SMOOTH, BRANCHING, [MIXING[seed]]))
     assert decision.implementation == "scan"
-    assert re.search("mixes|batch size|shape", decision.reason)
+    assert "mixes rows" in decision.reason
 
 
 def test_a_derivative_that_sums_gets_scans_gradient(kernels):
     cell = jrnn.ElmanCell(UNITS, activation=lambda x: with_backward(clip_norm)(jnp.tanh(x)))
     arguments = random_params(cell, 3), normal(BATCH, STEPS, 3)
-    with pytest.warns(jrnn.FallbackWarning, match="has a derivative that mixes units"):
-        result = differentiator(cell)(*arguments)
-    assert_close(result, differentiator(cell, implementation="scan")(*arguments))
+    results = (differentiator(cell, implementation=name)(*arguments) for name in ("pallas", "scan"))
+    assert_close(*results)
 
 
 def test_a_custom_rule_gives_the_value_only_under_differentiation(implementation):
@@ -192,8 +189,7 @@ def substeps(count):
         (asserting(lambda x: x.ndim == 2), "the fused kernel applies"),
         (jnp.round, "the fused kernel applies"),
         (substeps(400), "the fused kernel applies"),
-        (asserting(lambda x: len(x) == BATCH), "traced for the kernel (AssertionError)"),
-        (lambda x: {BATCH: x}[len(x)], "KeyError: 1"),
+        (asserting(lambda x: len(x) == BATCH), "the fused kernel applies"),
         (with_backward(lambda x, g: 1 / 0), "ZeroDivisionError"),
         (lambda x: lax.fori_loop(0, 3, lambda _, y: y / 2, x), "`scan`"),
     ],
@@ -203,7 +199,7 @@ def test_probing_a_function_never_crashes(activation, reason, kernels):
 
 
 def test_a_function_is_traced_for_the_batch_that_it_is_given(kernels):
-    cell = jrnn.ElmanCell(UNITS, activation=lambda x: x if len(x) < 100 else -x)
+    cell = jrnn.ElmanCell(UNITS, activation=lambda x: x if len(x) < 100 else jnp.sort(x))
     assert [decide(cell, batch).implementation for batch in (4, 100)] == ["pallas", "scan"]
 
 

@@ -7,15 +7,12 @@ import pytest
 from jax import nn
 
 import pallas_kernels
+from pallas_kernels.recurrence import trace_step
 from pallas_kernels.recurrence.codegen.arithmetic import evaluate
-from pallas_kernels.recurrence.expression import (
-    ROW,
-    ancestors,
-    constant,
-    make_input,
-    needs_precise_math,
-)
-from pallas_kernels.recurrence.tracing.elementwise import Elementwise
+from pallas_kernels.recurrence.frontend.lower import lower
+from pallas_kernels.recurrence.frontend.trace import inline_custom_calls
+from pallas_kernels.recurrence.passes.numerics import needs_precise_math
+from pallas_kernels.recurrence.passes.slices import cut_into_slices
 from pallas_kernels.simt import WARPGROUP, Grid, launch
 from tests.support import relative_error
 
@@ -57,12 +54,15 @@ FUNCTIONS = [
 
 def evaluated(gpu, function, x, *, reproducible=False):
     """A function's value and slope, as a thread computes them."""
-    traced = Elementwise.of(function, [jax.ShapeDtypeStruct((1, 4), jnp.float32)], [True])
-    argument = make_input("x", ROW)
-    value = traced.apply([argument], differentiated=True)
-    nodes = [value, traced.pull_back([argument], constant(1))[0] or constant(0)]
-    values, precise = {argument: [x]}, needs_precise_math(nodes[:1], nodes[1:])
-    exact = ancestors(nodes) if reproducible else ()
+
+    def step(constants, x, at_step):
+        value, pull_back = jax.vjp(function, x)
+        return value, pull_back(jnp.ones_like(value))
+
+    traced = trace_step(step, (), jax.ShapeDtypeStruct((1, 1), jnp.float32), ()).program
+    program = cut_into_slices(lower(inline_custom_calls(traced)))
+    nodes, values = program.outputs, {program.carries[0].node: [x]}
+    precise, exact = needs_precise_math(nodes[:1], nodes[1:]), program.nodes * reproducible
     evaluate(gpu, nodes, values, precise_math=precise, reproducible=exact)
     return [values[node][0] for node in nodes]
 

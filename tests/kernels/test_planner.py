@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import pytest
 
-from pallas_kernels.recurrence.expression import FLOAT, Product
+from pallas_kernels.recurrence.ir.operations import FLOAT, Product
 from pallas_kernels.recurrence.planner import choose_schedule, use_planner
 from pallas_kernels.recurrence.planning.config import Config
 from pallas_kernels.recurrence.planning.problem import Problem, StageShape
@@ -15,6 +15,10 @@ from pallas_kernels.target import GPUS, TARGETS, Feature, Target
 
 # The planner's time goes to the tilings that it tries, about 0.3 ms each.
 MOST_TILINGS = 20_000
+
+
+def transposed(product):
+    return dataclasses.replace(product, inner=product.outer, outer=product.inner, transposed=True)
 
 
 def problem(batch, hidden, dtype="bfloat16", backward=False, gates=4, gpu="H100"):
@@ -26,7 +30,7 @@ def problem(batch, hidden, dtype="bfloat16", backward=False, gates=4, gpu="H100"
         batch=batch,
         heads=1,
         widths=(hidden,),
-        stages=(StageShape((product.transpose() if backward else product,)),),
+        stages=(StageShape((transposed(product) if backward else product,)),),
         alignment=16 // product.dtype.itemsize,
         input_words=15,
         slices=2 * gates + 2,
@@ -37,7 +41,7 @@ def problem(batch, hidden, dtype="bfloat16", backward=False, gates=4, gpu="H100"
 
 
 def random_problem(seed):
-    """Up to five stages of products and reductions. In one problem of ten, units never mix."""
+    """Up to five stages of any kind. In one problem of ten, units never mix."""
     random = np.random.default_rng(seed)
 
     def up_to(most):
@@ -62,9 +66,8 @@ def random_problem(seed):
     def stage(backward):
         reduction_words = sometimes(up_to(12), 0)
         products = [product() for _ in range(up_to(3) - bool(reduction_words))]
-        return StageShape(
-            tuple(p.transpose() if backward else p for p in products), reduction_words
-        )
+        products = tuple(transposed(p) if backward else p for p in products)
+        return StageShape(products, reduction_words, tuple(widths) if seed % 7 == 3 else ())
 
     backward = bool(random.integers(2))
     stages = tuple(stage(backward) for _ in range(up_to(5) if seed % 10 else 0))

@@ -261,6 +261,14 @@ def test_more_steps_than_32_bits_count_are_refused(kernels):
         jrnn.explain(jrnn.run, cell, random_params(cell, 1), xs, implementation="pallas")
 
 
+def test_more_steps_than_that_under_vmap_take_scan_with_a_warning(kernels):
+    cell = jrnn.GRUCell(1)
+    xs = jax.ShapeDtypeStruct((2**6, 2**10, 2**15, 1), jnp.float32)
+    mapped = jax.jit(jax.vmap(functools.partial(jrnn.run, cell, random_params(cell, 1))))
+    with pytest.warns(jrnn.FallbackWarning, match="under vmap.*B · T"):
+        assert "stablehlo.while" in mapped.lower(xs).as_text()
+
+
 HIDDEN_SIZES = [1, 2, 3, 15, 16, 17, 31, 33, 63, 64, 65, 96, 127, 128, 129, 200, 255, 257, 320]
 HIDDEN_SIZES += [383, 511, 513, 650, 768, 769, 1023, 1024]
 BATCHES = [1, 2, 3, 5, 7, 8, 9, 15, 17, 31, 33, 64, 67, 131, 133, 265, 500]

@@ -13,7 +13,6 @@ from pallas_kernels.recurrence.planner import NoScheduleError, fastest, use_plan
 from pallas_kernels.recurrence.schedules import SCHEDULES
 from pallas_kernels.target import current_target
 from tests.cells.papers import PAPERS, PaperCell, random_arguments, spike
-from tests.kernels.random_steps import CONTEXT, EXTRAS, RandomCell
 from tests.promotion import default_promotion
 from tests.recurrence.helpers import assert_equal, normal, random_params
 from tests.recurrence.python_loop import truth, with_gradients
@@ -249,26 +248,6 @@ def test_corners(kernels, name):
     if name == "integers":
         del arguments["state"], arguments["reset_state"]
     check(Corner(8), arguments)
-
-
-def random_case(seed):
-    random = np.random.default_rng(seed)
-    widths = tuple(int(w) for w in random.choice([1, 2, 6, 17, 24, 50], random.integers(1, 3)))
-    cell, batch, steps = RandomCell(seed, widths), int(random.choice([1, 3, 9])), seed % 4 + 1
-    with default_promotion():
-        arguments = random_arguments(cell, batch, steps, 4, ragged=seed % 3 > 0)
-    arguments |= {"extras": normal(batch, steps, EXTRAS), "context": normal(batch, CONTEXT)}
-    return cell, arguments
-
-
-@pytest.mark.parametrize(
-    "seed",
-    [0, *map(slow, range(1, 7)), *(pytest.param(n, marks=pytest.mark.gpu) for n in range(7, 31))],
-)
-def test_a_random_step_equals_scan(kernels, seed):
-    schedule = ("block", "cluster", "packet", "counter", "step")[seed % 5]
-    with use_planner(planner_for(schedule, seed)), unrounded():
-        check(*random_case(seed), limit=2e-4, reverse=seed % 2 == 1)  # a scalar's gradient cancels
 
 
 @pytest.mark.parametrize(

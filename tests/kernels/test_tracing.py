@@ -8,33 +8,39 @@ import numpy as np
 import pytest
 from jax import nn
 
-from pallas_kernels.recurrence import Arguments, NotFusableError, trace_step
-from pallas_kernels.recurrence.passes import Passes
-from pallas_kernels.recurrence.program import nodes_of
+from pallas_kernels.recurrence import Batch, NotFusableError, compile_step, trace_step
+from pallas_kernels.recurrence.ir.printer import print_program
 from tests.promotion import default_promotion
+
+
+def types(*shapes):
+    return [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
 
 
 def passes(function, *weights, batch=2, hidden=4):
     """Those of a step `function(h, x, *weights)`, whose result is both its state and its output."""
 
-    def step(arguments):
-        h = function(*arguments.state, *arguments.steps, *arguments.weights)
-        return [h], [h]
+    def step(weights, h, x):
+        h = function(h, x, *weights)
+        return h, h
 
-    def types(*shapes):
-        return [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-
-    rows = types((batch, hidden))
     with default_promotion():
-        return Passes(trace_step(step, Arguments(types(*weights), [], rows, rows)), False, False)
+        traced = trace_step(step, types(*weights), *types((batch, hidden)) * 2)
+        compiled = compile_step(traced.program, Batch())
+        return compiled.kernels(compiled.cotangents, False, False)
 
 
 def on_state(function, **sizes):
     return passes(lambda h, x: function(h), **sizes)
 
 
-def equations(traced):
-    return nodes_of(traced.forward.next_carries) + nodes_of(traced.backward.next_carries)
+def equations(kernels):
+    return print_program(kernels.forward), print_program(kernels.backward)
+
+
+def outline(kernel):
+    """For each stage, its products, the reductions that it sends, and its gathers."""
+    return [(len(s.products), len(s.sent_reductions), len(s.gathers)) for s in kernel.stages]
 
 
 def with_backward(rule):
@@ -71,9 +77,9 @@ steeper = with_backward(lambda x, g: 3 * g)
         (printing, "side effect"),
         (lambda h: jax.pure_callback(np.sin, h, h), "pure_callback"),
         (lambda h: functools.reduce(lambda y, _: -y, range(1600), h), "over 3000 operations"),
-        (with_backward(lambda x, g: g * g.sum(-1, keepdims=True)), "derivative that mixes units"),
+        (with_backward(lambda x, g: jnp.cumsum(g, -1)), "derivative that uses `cumsum`"),
         (with_backward(lambda x, g: printing(g)), "derivative that has a side effect"),
-        (with_tangent(lambda x, t: t - t.mean(-1, keepdims=True)), "derivative that mixes units"),
+        (with_backward(lambda x, g: g * np.float32([1, 2, 3, 4])), "closes over an array"),
     ],
 )
 def test_other_operations_on_the_state_are_refused_by_name(function, reason):
@@ -81,60 +87,100 @@ def test_other_operations_on_the_state_are_refused_by_name(function, reason):
         on_state(function)
 
 
-@pytest.mark.parametrize("batch", [1, 4])  # where a coincidence of sizes could hide it
 @pytest.mark.parametrize(
     "function",
     [
         lambda x: x - x.mean(),
         lambda x: x - x.mean(0, keepdims=True),
-        lambda x: x * jnp.ones_like(x).sum(),
-        lambda x: x / len(x),
-        lambda x: x if len(x) % 2 else -x,
-        lambda x: x * np.arange(len(x), dtype="f4")[:, None],
         lambda x: x[::-1],
         lambda x: x * x[:1],
+        lambda x: x + x.T,
         lambda x: jnp.roll(x, 1, 0),
-        lambda x: jnp.cumsum(x, 0),
-        lambda x: jnp.sort(x, 0),
-        lambda x: x[jnp.argsort(x[:, 0])],
-        lambda x: x * jnp.arange(len(x), dtype=x.dtype)[:, None],
-        lambda x: x + jax.random.normal(jax.random.key(0), x.shape),
-        lambda x: x @ x.T @ x,
         lambda x: x.T.reshape(x.shape),
-        lambda x: x.reshape(x.shape[::-1]).T,
+        lambda x: x * x.max(0),
+        lambda x: x.reshape(2, 8).reshape(8, 2)[:, ::-1].reshape(2, 2, 4)[::-1].reshape(x.shape),
         lambda x: jax.lax.pad(x, 0.0, [(1, -1, 0), (0, 0, 0)]),
-        lambda x: jax.lax.scan(lambda total, row: (total + row,) * 2, jnp.zeros(4), x)[1],
+        lambda x: np.eye(4, dtype="f4") @ x,
     ],
 )
-def test_a_step_that_mixes_rows_is_refused_even_if_that_needs_no_state(function, batch):
-    with pytest.raises(NotFusableError, match=r"mixes rows|depends on the batch size"):
-        passes(lambda h, x: h + function(x), batch=batch)
+def test_a_step_that_mixes_the_rows_of_its_state_is_refused(function):
+    with pytest.raises(NotFusableError, match="mixes rows"):
+        on_state(function, batch=4)  # as many as units, which could hide it
 
 
 @pytest.mark.parametrize(
-    "rule", [lambda x, g: g * x.sum(0, keepdims=True), lambda x, g: g / len(g)]
+    "rule", [lambda x, g: g * x.sum(0, keepdims=True), lambda x, g: g - g.mean(0), lambda x, g: g.T]
 )
 def test_a_derivative_that_mixes_rows_is_refused(rule):
-    for function in (lambda h, x: with_backward(rule)(h), lambda h, x: h + with_backward(rule)(x)):
-        with pytest.raises(NotFusableError, match=r"mixes rows|depends on the batch size"):
-            passes(function)
+    with pytest.raises(NotFusableError, match="derivative that mixes rows"):
+        on_state(with_backward(rule), batch=4)
 
 
-def test_a_shift_of_too_many_values_is_refused_before_its_graph_is_built(monkeypatch):
-    monkeypatch.delattr("pallas_kernels.recurrence.tracing.step.build_graph")
-    with pytest.raises(NotFusableError, match="over 3000 operations"):
-        on_state(lambda h: jnp.tanh(h + jnp.roll(h, 1, -1)), hidden=4100)
+def test_a_rule_that_is_not_linear_in_a_sum_over_rows_is_refused():
+    def scaled(rule):
+        function = jax.custom_vjp(jnp.multiply)
+        function.defvjp(
+            lambda h, s: (h * s, (h, s)), lambda r, g: (g * r[1], rule((g * r[0]).sum()))
+        )
+        return lambda h, x, scale: function(h, scale)
+
+    assert outline(passes(scaled(lambda total: total), ()).backward) == [(0, 0, 0)]
+    with pytest.raises(NotFusableError, match="derivative that mixes rows"):
+        passes(scaled(jnp.tanh), ())
 
 
-def test_a_callback_on_the_inputs_is_refused():
-    with pytest.raises(NotFusableError, match="`pure_callback`, which may mix rows"):
-        passes(lambda h, x: h + jax.pure_callback(np.sin, x, x))
+@pytest.mark.parametrize("hidden", [100, 10**7])
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda h: jnp.roll(h, 1, -1),
+        lambda h: h[:, ::-1],
+        lambda h: jnp.pad(h[:, 3:], [(0, 0), (0, 3)]),
+    ],
+)
+def test_a_shift_is_one_stage_each_way_whatever_its_size(move, hidden):
+    kernels = on_state(lambda h: jnp.tanh(h + move(h)), hidden=hidden)
+    assert outline(kernels.forward) == [(0, 0, 1)]
+    # JAX's derivative of a roll moves its two parts separately
+    assert outline(kernels.backward) in ([(0, 0, 1)], [(0, 0, 2)])
+
+
+def test_a_shift_in_a_gated_cell_leaves_its_gates_alone():
+    def step(h, x, w, r):
+        return gated(h + jnp.roll(h, 1, -1), x @ w + h @ r)
+
+    kernels = passes(step, (100, 200), (100, 200), hidden=100)
+    assert (outline(kernels.forward), outline(kernels.backward)) == ([(1, 0, 1)], [(1, 0, 2)])
+
+
+def test_a_shift_of_a_narrow_product_is_not_cut_into_single_units():
+    def step(h, x, r):
+        z = h @ r
+        return jnp.tanh(z - jnp.roll(z, 1, -1))
+
+    kernels = passes(step, (60, 60), hidden=60)
+    assert outline(kernels.forward) == [(1, 0, 0), (0, 0, 1)]
+    assert len(kernels.backward.nodes) < 40
+
+
+def test_an_empty_part_of_a_concatenation_is_left_out():
+    ours = on_state(lambda h: jnp.sin(jnp.pad(h[:, 4:], [(0, 0), (0, 4)]) + h))
+    assert outline(ours.forward) == outline(ours.backward) == [(0, 0, 0)]
+
+
+def test_a_short_delay_line_stays_in_one_thread():
+    kernels = on_state(lambda h: jnp.concatenate([jnp.sin(h[:, -1:]), h[:, :-1]], -1), hidden=8)
+    assert outline(kernels.forward) == outline(kernels.backward) == [(0, 0, 0)]
 
 
 @pytest.mark.parametrize(
     "function",
     [
         lambda x, w: jnp.sort(x),
+        lambda x, w: x - x.mean(0) + jnp.cumsum(x, 0) / len(x),
+        lambda x, w: jnp.sin((x @ w)[::-1]),
+        lambda x, w: jax.lax.dynamic_update_slice(x, w[:1], (0, 0)),
+        lambda x, w: with_backward(lambda x, g: jnp.sort(g))(x @ w),
         lambda x, w: jnp.fft.fft(x).real + jnp.cumsum(x, -1),
         lambda x, w: w[x.argmax(-1)],
         lambda x, w: jnp.take_along_axis(x, jnp.argsort(x), -1),
@@ -146,7 +192,7 @@ def test_a_callback_on_the_inputs_is_refused():
 )
 def test_what_needs_no_state_may_be_anything(function):
     traced = passes(lambda h, x, w: jnp.tanh(h + function(x, w)), (4, 4))
-    assert traced.forward.stages == [([], [])]
+    assert outline(traced.forward) == [(0, 0, 0)]
 
 
 @pytest.mark.parametrize("sizes", [{}, {"batch": 1}, {"hidden": 1}, {"batch": 4}])
@@ -196,9 +242,9 @@ def gated(h, total, split=lambda total: jnp.split(total, 2, -1)):
 )
 def test_however_a_gated_cell_is_written_it_is_one_product_and_saves_in_place(function, weights):
     traced = passes(function, *weights, hidden=32)
-    [([product], [])] = traced.forward.stages
+    [([product], [], [])] = traced.forward.stages
     assert (product.parameter.inner, product.parameter.outer) == ((32,), (32, 32))
-    assert len(traced.saved) == 2  # the gates' sums, and h
+    assert len(traced.residuals) == 2  # the gates' sums, and h
     assert len(traced.backward.results) == len(traced.backward.in_place) == 1
     assert len(traced.forward.in_place) == 1
 
@@ -215,7 +261,7 @@ def test_however_a_gated_cell_is_written_it_is_one_product_and_saves_in_place(fu
 )
 def test_only_terms_that_are_just_summed_are_saved_as_one(combine, saved):
     traced = passes(lambda h, x, w, r: jnp.sin(combine(x @ w, h @ r)), (4, 4), (4, 4))
-    assert len(traced.saved) == saved + 1
+    assert len(traced.residuals) == saved + 1
 
 
 @pytest.mark.parametrize(
@@ -239,12 +285,9 @@ def test_two_norms_share_a_stage_and_leave_the_product_its_own():
     def step(h, x, w, r):
         return jnp.tanh(normalize(x @ w) + normalize(h @ r))
 
-    def outline(program):
-        return [(len(stage.products), len(stage.sent_reductions)) for stage in program.stages]
-
     traced = passes(step, (32, 32), (32, 32), hidden=32)
-    assert outline(traced.forward) == [(1, 0), (0, 2)]  # a spread each
-    assert outline(traced.backward) == [(0, 4), (1, 0)]  # two sums each
+    assert outline(traced.forward) == [(1, 0, 0), (0, 2, 0)]  # a variance each
+    assert outline(traced.backward) == [(0, 4, 0), (1, 0, 0)]  # two sums each
 
 
 @pytest.mark.parametrize(("recurrent", "norms"), [(nn.standardize, 2), (jnp.sin, 0)])
@@ -264,17 +307,17 @@ def test_blocks_are_heads_unless_something_joins_them():
     def by_block(h, x, r):
         return jnp.tanh(x + jnp.einsum("bnk,nkj->bnj", h.reshape(-1, 4, 8), r).reshape(h.shape))
 
-    assert passes(by_block, (4, 8, 8), hidden=32).step.heads == 4
-    assert passes(lambda *a: nn.softmax(by_block(*a)), (4, 8, 8), hidden=32).step.heads == 1
+    assert passes(by_block, (4, 8, 8), hidden=32).forward.heads == 4
+    assert passes(lambda *a: nn.softmax(by_block(*a)), (4, 8, 8), hidden=32).forward.heads == 1
 
 
 @pytest.mark.parametrize(
     "function", [nn.relu, jnp.abs, jnp.floor, lambda x: jnp.where(x > 1, 0, x), nn.softmax]
 )
 def test_a_function_that_jumps_branches(function):
-    assert on_state(function).forward.branches
+    assert on_state(function).forward.numerics.branches
 
 
 @pytest.mark.parametrize("function", [jnp.tanh, nn.sigmoid, nn.silu, steeper, lambda x: x**2.0])
 def test_a_smooth_function_does_not_branch(function):
-    assert not on_state(function).forward.branches
+    assert not on_state(function).forward.numerics.branches

@@ -274,3 +274,31 @@ def test_nan_at_a_real_step_still_sets_off_checkify():
     cell = jrnn.ElmanCell(64)
     with pytest.raises(checkify.JaxRuntimeError, match="nan"):
         under_checkify(loss_of(cell), random_params(cell, D), XS * np.nan)
+
+
+@pytest.mark.parametrize(
+    "cell", [jrnn.GRUCell(D), slow(jrnn.LSTMCell(64)), slow(jrnn.LSTMCell(D, layer_norm=True))]
+)
+@pytest.mark.parametrize("reverse", [False, slow(True)])
+def test_a_nan_in_a_state_that_no_real_step_reads_reaches_no_gradient(
+    cell, reverse, implementation
+):
+    """Row 1 is empty, row 2 is reset before its first real step, and row 0 after its last."""
+    params, start = random_params(cell, D), cell.initial_state((B,))
+    mask, resets = bits("1100", "0000", "0011", "1010"), bits("0001", "0100", "0100", "0000")
+    if reverse:
+        mask, resets = mask[:, ::-1], np.roll(resets[:, ::-1], 1, axis=1)
+
+    @jax.jit
+    @functools.partial(jax.grad, has_aux=True)
+    def gradient(params, state, fresh):
+        options = {"mask": mask, "resets": resets, "implementation": implementation}
+        last, ys = jrnn.run(cell, params, XS, state, reset_state=fresh, reverse=reverse, **options)
+        return weighted_sum(ys), last
+
+    def spoilt(*rows):
+        return jax.tree.map(lambda leaf: leaf.at[np.array(rows)].set(jnp.nan), start)
+
+    found, last = gradient(params, spoilt(1, 2), spoilt(0, 1, 3))
+    assert_close(found, gradient(params, start, start)[0])
+    assert np.isnan(jax.tree.leaves(last)[0]).all(axis=1).tolist() == [True, True, False, False]

@@ -9,13 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend.core import jaxprs_in_params
 from jax.sharding import AxisType
 
 import jrnn
 from jrnn.recurrence import _hoisted, _plan, _scan
 from jrnn.recurrence._plan import Plan
-from jrnn.recurrence._traced_gates import TracedGates, has_gated_step
 from pallas_kernels import target
+from tests.cells.papers import PAPERS, random_arguments
+from tests.promotion import default_promotion
 from tests.recurrence import reference
 from tests.recurrence.helpers import (
     MinimalCell,
@@ -28,6 +30,7 @@ from tests.recurrence.helpers import (
     random_state,
     weighted_sum,
 )
+from tests.recurrence.python_loop import truth, with_gradients
 from tests.support import assert_close, tolerance
 from tests.transforms import problems
 from tests.transforms.table import TABLE, mesh_of
@@ -144,7 +147,9 @@ def test_higher_derivatives(modes, planned):
 def test_transforms(transform, plan, planned, monkeypatch):
     row, case = TABLE[transform], problems.problem("run")
     _, arguments, expected = row.build(functools.partial(case.losses, "scan"), case)
-    monkeypatch.setattr(_hoisted, "MAX_MEMORY_GROWTH", np.inf)  # the cell may have one gate
+    monkeypatch.setattr(
+        _hoisted, "MAX_MEMORY_GROWTH", {False: np.inf, True: np.inf}
+    )  # the cell may have one gate
     cell = planned(case.losses.args[0], plan)
     function, _, _ = row.build(functools.partial(problems.run_losses, cell, "scan"), case)
     staged = function if hasattr(function, "lower") else jax.jit(function)
@@ -187,48 +192,53 @@ def test_a_precision_set_inside_a_jitted_function_reaches_its_gradient(planned):
     assert all("HIGHEST" in matmul for matmul in matmuls)
 
 
+def loop_arrays(jaxpr):
+    """For each loop, the sizes of what it stacks."""
+    loops = [
+        [x.aval.size // T for x in e.outvars if x.aval.shape[:1] == (T,)]
+        for e in jaxpr.eqns
+        if e.primitive.name == "scan"
+    ]
+    inner = (loop_arrays(each) for eqn in jaxpr.eqns for each in jaxprs_in_params(eqn.params))
+    return loops + [loop for loops in inner for loop in loops]
+
+
+@pytest.mark.parametrize("plan", [Plan(hoist=True), CPU])
 @pytest.mark.parametrize(
-    ("equation", "summed"),
-    [
-        (lambda x, h: jnp.tanh(h + x), True),
-        (lambda x, h: (x + h) * jnp.tanh(x + h), True),
-        (lambda x, h: jnp.tanh(x + h) + x, False),
-        (lambda x, h: x - h, False),
-        (lambda x, h: (x + x) + (h + h), False),
-        (lambda x, h: h, False),
-    ],
+    ("cell", "kept", "cotangents"), [(jrnn.LSTMCell(H), 7, 4), (jrnn.GRUCell(H), 5, 4)]
 )
-def test_which_gates_need_only_a_sum(equation, summed):
-    class Cell(jrnn.GatedCell):
-        num_gates = 1
+def test_a_gate_that_only_adds_its_two_products_keeps_one_array(
+    cell, kept, cotangents, plan, planned
+):
+    """One loop stacks the output, the state and the totals, and the other their cotangents."""
+    gradient = jax.make_jaxpr(jax.grad(loss_of(planned(cell, plan)), (0, 1, 2)))(*inputs_for(cell))
+    assert [sum(sizes) for sizes in loop_arrays(gradient.jaxpr) if sizes] == [
+        kept * B * H,
+        cotangents * B * H,
+    ]
 
-        def gates(self, unit_params, state, from_input, from_hidden):
-            return equation(*from_input, *from_hidden)
 
-    assert TracedGates.of(Cell(H), {}, jnp.zeros((B, H))).summed == (summed,)
-
-
+@pytest.mark.parametrize("plan", [CPU, slow(GPU)])
 @pytest.mark.parametrize(
-    ("step", "is_gated"),
-    [
-        (lambda step, state, x: step(state, x), True),
-        (lambda step, state, x: step(state, -x), False),
-        (lambda step, state, x: step(step(state, x)[0], x), False),
-        (lambda step, state, x: (state, step(state, x)[1]), False),
-        (lambda step, state, x: (lambda h, y: (h, {"y": y}))(*step(state, x)), False),
-        (lambda step, state, x: jax.default_matmul_precision("bfloat16")(step)(state, x), False),
-    ],
+    "name", [name if name == "zoneout" else slow(name) for name in PAPERS if name != "spiking"]
 )
-def test_which_overridden_steps_are_only_matmuls_and_gates(step, is_gated):
-    class Cell(jrnn.GRUCell):
-        def step(self, params, state, x):
-            return step(functools.partial(super().step, params), state, x)
+def test_a_cell_of_any_class_gets_the_hoisted_loop(name, plan, monkeypatch):
+    monkeypatch.setattr(_scan, "plan_for", lambda *_: plan)
+    monkeypatch.setattr(_hoisted, "MAX_MEMORY_GROWTH", {False: np.inf, True: np.inf})
+    cell = type("Unseen", (PAPERS[name],), {})(H)
+    run = functools.partial(
+        with_gradients, functools.partial(jrnn.run, cell, implementation="scan")
+    )
+    arguments = random_arguments(cell, B, T, D)
+    with default_promotion():
+        assert_close(jax.jit(run)(arguments), truth(cell, arguments))
+        loops = 2 * (2 if plan.unroll > 1 else 1)
+        products = {"zoneout": 4, "normalised-gru": 1, "entity-aware-lstm": 3, "indrnn": 0}
+        products = products.get(name, 2 if name in ("multiplicative", "low-rank") else 1)
+        assert matmuls_in_loops(jax.make_jaxpr(run)(arguments)) <= loops * products
 
-    params, xs, state = inputs_for(jrnn.GRUCell(H))
-    assert has_gated_step(Cell(H), jnp.float32, (params, state, xs[:, 0])) == is_gated
 
-
-# Cells that the hoisted derivative must leave to JAX
+# Unusual cells
 
 
 @jax.custom_vjp
@@ -363,4 +373,13 @@ def test_gates_with_no_derivative_still_run(planned):
 )
 def test_the_choice_of_plan(platform, cell, steps, plan, monkeypatch):
     monkeypatch.setattr(target, "default_device", lambda: types.SimpleNamespace(platform=platform))
-    assert _plan.plan_for(cell, (B, steps, D)) == plan
+    chosen = []
+    monkeypatch.setattr(
+        _scan, "plan_for", lambda *given: chosen.append(_plan.plan_for(*given)) or PLAIN
+    )
+    cell = dataclasses.replace(cell, bias_init=functools.partial(cell.bias_init))  # a new trace
+    params = jax.eval_shape(lambda: cell.init(jax.random.key(0), D))
+    jax.eval_shape(
+        functools.partial(jrnn.run, cell, implementation="scan"), params, normal(B, steps, D)
+    )
+    assert chosen == [plan]

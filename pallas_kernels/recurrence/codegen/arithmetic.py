@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels.recurrence.expression import BOOL, CASTS, FLOAT, ROW, Node, ancestors
+from pallas_kernels.recurrence.ir.graph import ancestors
+from pallas_kernels.recurrence.ir.nodes import Node
+from pallas_kernels.recurrence.ir.operations import BOOL, FLOAT, ROW
 from pallas_kernels.simt import Machine, Value
 
 _FUNCTIONS = {
@@ -31,14 +33,6 @@ _SIMPLE: dict[str, Callable[..., Value]] = {
     "xor": jnp.bitwise_xor,
     "not": jnp.bitwise_not,
 }
-OPERATIONS = {
-    *_FUNCTIONS,
-    *_SIMPLE,
-    *CASTS,
-    *("add", "add_any", "sub", "mul", "div", "square", "one_minus_square", "polynomial"),
-    *("integer_pow", "tanh", "logistic", "round", "select_n", "max", "min", "clamp"),
-}
-
 
 # A thread's share of a slice: its pair of neighbouring units, or the one value of a `ROW` node.
 Share = list[Value]
@@ -96,7 +90,7 @@ class _Arithmetic:
         match node.operation, operands:
             case "constant", []:
                 return jnp.asarray(node.parameter)
-            case "add" | "add_any", [x, y]:
+            case "add", [x, y]:
                 return self.add(x, y)
             case "sub", [x, y]:
                 return self.subtract(x, y)

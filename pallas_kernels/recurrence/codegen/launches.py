@@ -14,33 +14,44 @@ import jax.numpy as jnp
 from pallas_kernels.recurrence.codegen.step_range import StepRange
 from pallas_kernels.recurrence.codegen.thread_tile import ThreadTile
 from pallas_kernels.recurrence.codegen.values import Memory, ThreadProgram, Values
-from pallas_kernels.recurrence.expression import FLOAT, INTEGER, ROW, Node, ancestors, multiply
+from pallas_kernels.recurrence.ir.graph import ancestors
+from pallas_kernels.recurrence.ir.nodes import Node, multiply
+from pallas_kernels.recurrence.ir.operations import FLOAT, INTEGER, ROW
+from pallas_kernels.recurrence.ir.program import Port, nodes_of
+from pallas_kernels.recurrence.planning.kernel import Kernel, Slot, Stage, slots
 from pallas_kernels.recurrence.planning.timetable import Timetable
-from pallas_kernels.recurrence.program import Port, Program, Slot, Stage, nodes_of, slots
 from pallas_kernels.simt import Machine, Value
 
 STEP = "step"  # the name of the array that has the step's index
 
 
 class StagePorts(NamedTuple):
-    """A product or a reduction, with the arrays that go into it and come out."""
+    """A product, a reduction or a gather, with the arrays that go into it and come out."""
 
     node: Node
     operands: Port
     results: Port
 
 
-def stage_ports(program: Program, stage: Stage) -> Iterator[StagePorts]:
-    for index, node in enumerate(stage.products + stage.reductions):
+def stage_ports(kernel: Kernel, stage: Stage) -> Iterator[StagePorts]:
+    for index, node in enumerate(stage.nodes):
         if node.operation == "product":
             product = node.parameter
             given = product.dtype, product.inner
-            dtype = FLOAT if program.branches else product.dtype
+            dtype = FLOAT if kernel.numerics.branches else product.dtype
             made = dtype, product.outer, tuple(multiply(product, node.operands))
+        elif node.operation == "gather":
+            given, made = (INTEGER, (node.width, *node.parameter)), (INTEGER, node.shape, (node,))
         else:
             given, made = (node.dtype, node.parameter), (node.dtype, (ROW,), (node,))
-        operands = Port(f"operands {index}", *given, node.operands, heads_first=True)
-        yield StagePorts(node, operands, Port(f"results {index}", *made, heads_first=True))
+        operands, results = (
+            Port(f"{name} {index}", dtype, nodes, widths=widths, heads_first=True)
+            for name, (dtype, widths, nodes) in [
+                ("operands", (*given, node.operands)),
+                ("results", made),
+            ]
+        )
+        yield StagePorts(node, operands, results)
 
 
 class _Part(NamedTuple):
@@ -63,7 +74,7 @@ class Launch:
         hands_over: What is left for later, and that stage's operands.
     """
 
-    program: Program
+    kernel: Kernel
     given: list[Port]
     current: _Part | None
     following: _Part | None
@@ -75,7 +86,7 @@ class Launch:
     ) -> None:
         """Every load comes before any store, so that all are in flight together."""
         current, following = self.current, self.following
-        threads = ThreadProgram.of_tiles(gpu, self.program, tiles, memory, self._nodes())
+        threads = ThreadProgram.of_tiles(gpu, self.kernel, tiles, memory, self._nodes())
         step = gpu.load(memory.read[STEP].at(0))[0] if current else jnp.int32(-1)
 
         def compute(part: _Part, step: Value, thread: ThreadProgram, known: Values) -> Values:
@@ -85,7 +96,7 @@ class Launch:
             )
 
         def write(part: _Part, step: Value, values: Sequence[Values]) -> None:
-            totals = [slot for slot in part.due if slot.port in self.program.totals]
+            totals = [slot for slot in part.due if slot.port in self.kernel.totals]
             pairs, real = list(zip(threads, values, strict=True)), step < step_range.steps
             for thread, own in pairs:
                 for slot in (slot for slot in part.due if slot not in totals):
@@ -94,7 +105,7 @@ class Launch:
             ThreadProgram.store_totals(threads, totals, terms, add_if=real)
 
         if current:
-            given = [slot for slot in slots(self.given) if slot.node in self.program.levels]
+            given = [slot for slot in slots(self.given) if slot.node in self.kernel.levels]
             known = [{slot.node: t.read(slot, t.tile.batch_row) for slot in given} for t in threads]
             last = now = list(map(functools.partial(compute, current, step), threads, known))
         if following:
@@ -121,10 +132,10 @@ class Launch:
         return nodes + ancestors(self.following.targets if self.following else [])
 
 
-def plan_launches(program: Program) -> list[Launch]:
+def plan_launches(kernel: Kernel) -> list[Launch]:
     """The launch that begins the first step, and then one after each stage."""
-    parts, stages = list(_parts(program)), program.stages
-    ports = [list(stage_ports(program, stage)) for stage in stages]
+    parts, stages = list(_parts(kernel)), kernel.stages
+    ports = [list(stage_ports(kernel, stage)) for stage in stages]
 
     def after(level: int) -> Launch:
         """The launch after so many stages. The first stage follows the last."""
@@ -134,25 +145,25 @@ def plan_launches(program: Program) -> list[Launch]:
         stage = level % len(stages)
         current, following = parts[level] if level else None, None if stage else parts[0]
         handed = parts[stage].leaves + [each.operands for each in ports[stage]]
-        return Launch(program, given, current, following, stages[stage], handed)
+        return Launch(kernel, given, current, following, stages[stage], handed)
 
     return [after(level) for level in range(len(parts))]
 
 
-def _parts(program: Program) -> Iterator[_Part]:
-    timetable, known = Timetable(program), set(nodes_of(program.carries))
+def _parts(kernel: Kernel) -> Iterator[_Part]:
+    timetable, known = Timetable(kernel), set(nodes_of(kernel.carries))
     # An input is read again where it is needed, unless it will have been written over.
-    at_hand = {s.node for s in program.streamed if s.port.name not in program.in_place.values()}
-    for level, stage in enumerate(program.stages):
+    at_hand = {s.node for s in kernel.streamed if s.port.name not in kernel.in_place.values()}
+    for level, stage in enumerate(kernel.stages):
         due = timetable.due(level)
-        carries = [node for node in nodes_of(program.next_carries) if program.levels[node] == level]
+        carries = [node for node in nodes_of(kernel.next_carries) if kernel.levels[node] == level]
         targets = [slot.node for slot in due] + carries + stage.operands
         known.update(ancestors(targets, known))
         needed = timetable.still_needed(known, sent=level + 1, written=level + 1)
         left = [node for node in needed if node not in at_hand]
         yield _Part(targets, due, _ports_for(left))
-        known = {*left, *nodes_of(each.results for each in stage_ports(program, stage))}
-    last = len(program.stages)
+        known = {*left, *nodes_of(each.results for each in stage_ports(kernel, stage))}
+    last = len(kernel.stages)
     yield _Part(timetable.after(last - 1), timetable.due(last), [])
 
 
@@ -160,7 +171,7 @@ def _ports_for(nodes: Sequence[Node]) -> list[Port]:
     floats = tuple(node for node in nodes if node.dtype == FLOAT)
     groups = {FLOAT: floats, INTEGER: tuple(node for node in nodes if node not in floats)}
     return [
-        Port(f"left {dtype}", dtype, tuple(node.width for node in group), group)
+        Port(f"left {dtype}", dtype, group, widths=tuple(node.width for node in group))
         for dtype, group in groups.items()
         if group
     ]

@@ -16,9 +16,9 @@ from pallas_kernels.recurrence.codegen.arithmetic import Share, total
 from pallas_kernels.recurrence.codegen.exchange import Exchange
 from pallas_kernels.recurrence.codegen.thread_tile import Position, ThreadTile
 from pallas_kernels.recurrence.codegen.weights import ThreadWeights
-from pallas_kernels.recurrence.expression import FLOAT
+from pallas_kernels.recurrence.ir.operations import FLOAT
 from pallas_kernels.recurrence.planning.config import Config
-from pallas_kernels.recurrence.planning.matmul_tiling import PAIRS, TILE, MatmulTiling
+from pallas_kernels.recurrence.planning.matmul_tiling import PAIRS, MatmulTiling
 from pallas_kernels.recurrence.planning.problem import ceil_div
 from pallas_kernels.simt import WARP, Buffer, Machine, Shared, Value, split_index
 
@@ -76,7 +76,7 @@ class TensorCoreMatmul:
         def post(width: int) -> None:
             first = tile.unit_tile + (sender * config.tiles(width) if senders > 1 else 0)
             place = Shared(first * (config.rows * self.row_words) + self._within_tile(tile))
-            span = config.blocks * config.tiles(width) * TILE
+            span = config.span(width)
             for index in (index for index, each in enumerate(widths) if each == width):
                 words = self._operand_words(tile.without_padding(slices[index], width, span))
                 offset = starts[index] * config.rows * self.row_words

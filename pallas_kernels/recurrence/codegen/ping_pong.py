@@ -15,7 +15,7 @@ from pallas_kernels.recurrence.codegen.arithmetic import Share
 from pallas_kernels.recurrence.codegen.exchange import Exchange
 from pallas_kernels.recurrence.codegen.stage import Result, SharedStage
 from pallas_kernels.recurrence.codegen.thread_tile import ThreadTile
-from pallas_kernels.recurrence.expression import Node
+from pallas_kernels.recurrence.ir.nodes import Node
 from pallas_kernels.simt import Machine, Value
 
 
@@ -48,8 +48,8 @@ class PingPongStage:
     waiting: Exchange
     lead: int
 
-    def send(self, step: Value, tile: ThreadTile, values: Mapping[Node, Share]) -> None:
-        self.stage.send(self._beat(step), tile, values)
+    def send(self, step: Value, tile: ThreadTile, values: Mapping[Node, Share]) -> list[Share]:
+        return self.stage.send(self._beat(step), tile, values)
 
     def begin(self) -> None:
         if self.number == 0:
@@ -72,7 +72,7 @@ class PingPongStage:
         scattered.receive(beat)
         return after
 
-    def receive(self, step: Value, tile: ThreadTile, sent: None) -> dict[Node, Share]:
+    def receive(self, step: Value, tile: ThreadTile, sent: list[Share]) -> dict[Node, Share]:
         return self.stage.receive(self._beat(step), tile, sent)
 
     def drain(self, step: Value) -> None:

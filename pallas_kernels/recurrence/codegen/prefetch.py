@@ -11,7 +11,7 @@ from pallas_kernels.recurrence.codegen.arithmetic import Share
 from pallas_kernels.recurrence.codegen.step_range import StepRange
 from pallas_kernels.recurrence.codegen.thread_tile import Buffers, ThreadTile
 from pallas_kernels.recurrence.planning.config import Config
-from pallas_kernels.recurrence.program import Slot
+from pallas_kernels.recurrence.planning.kernel import Slot
 from pallas_kernels.simt import Machine, Shared, Value
 
 
@@ -27,7 +27,7 @@ def _lanes(config: Config) -> int:
 class Prefetcher:
     """Walks `[B, T, ...]` arrays in a kernel's order of time.
 
-    `leads` has the slices to fetch. PingPongStage t of the ring holds step `t + lead` of each.
+    `leads` has the slices to fetch. Turn t of the ring holds step `t + lead` of each.
     """
 
     def __init__(

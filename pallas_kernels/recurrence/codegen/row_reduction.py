@@ -15,11 +15,12 @@ from jax import lax
 from pallas_kernels.recurrence.codegen.arithmetic import Share, total
 from pallas_kernels.recurrence.codegen.matmul import Region
 from pallas_kernels.recurrence.codegen.thread_tile import ThreadTile
-from pallas_kernels.recurrence.expression import FLOAT, Node
+from pallas_kernels.recurrence.ir.nodes import Node
+from pallas_kernels.recurrence.ir.operations import FLOAT
 from pallas_kernels.recurrence.planning.config import StageTiling
+from pallas_kernels.recurrence.planning.kernel import Stage
 from pallas_kernels.recurrence.planning.matmul_tiling import PAIRS, TILE
 from pallas_kernels.recurrence.planning.problem import reduction_words
-from pallas_kernels.recurrence.program import Stage
 from pallas_kernels.simt import Machine, Shared, Value, split_index
 
 Combine = Callable[[Value, Value], Value]
@@ -73,7 +74,7 @@ class RowReductions:
                 for line in lines
             ]
             if node.operation == "reduce_deviations":
-                [pivot] = self.gpu.unpack(self.gpu.load(first + index))
+                pivot = _finite(*self.gpu.unpack(self.gpu.load(first + index)))
                 counts = [self._count(node, start + tile.pair, start + PAIRS) for start in starts]
                 whole, results[node] = self._sum_and_deviations(node, counts, parts, pivot)
                 if node in self.implied_sums:
@@ -100,7 +101,7 @@ class RowReductions:
             return [self._across_lanes(terms, combine)]
 
         # Distances from one of the values are small, so their squares lose nothing to the mean.
-        pivot = self.gpu.shuffle(terms[0], self.gpu.thread & -PAIRS)
+        pivot = self.gpu.shuffle(_finite(terms[0]), self.gpu.thread & -PAIRS)
         shifted = self._real_units(node, tile, [[x - pivot for x in s] for s in shares], identity)
         first = self._across_lanes(shifted)
         second = self._across_lanes([self._times(x, x) for x in shifted])
@@ -130,7 +131,7 @@ class RowReductions:
         terms = []
         for share, width in zip(shares, node.parameter, strict=True):
             tiles = self.config.tiles(width)
-            pair = tile.without_padding(share, width, self.config.blocks * tiles * TILE, fill)
+            pair = tile.without_padding(share, width, self.config.span(width), fill)
             owned = tiles == self.config.unit_tiles or tile.unit_tile < tiles
             terms += [_where(owned, x, fill) for x in pair]
         return terms
@@ -156,6 +157,11 @@ class RowReductions:
     def _times(self, a: Value, b: Value | float) -> Value:
         """A product that is never fused with a sum, as that would round it in some lanes only."""
         return self.gpu.multiply_add(a, b, -0.0)
+
+
+def _finite(pivot: Value) -> Value:
+    """Subtracting an infinite pivot would turn an infinite mean into NaN."""
+    return jnp.where(jnp.abs(pivot) < np.inf, pivot, 0)
 
 
 def _where(condition: Value | bool, chosen: Value, other: Value) -> Value:

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple, TypeVar
 
 from pallas_kernels.recurrence.codegen.arithmetic import Share
 from pallas_kernels.recurrence.codegen.exchange import Exchange
+from pallas_kernels.recurrence.codegen.gather import Gathers
 from pallas_kernels.recurrence.codegen.matmul import Region, TensorCoreMatmul
 from pallas_kernels.recurrence.codegen.row_reduction import RowReductions
 from pallas_kernels.recurrence.codegen.thread_tile import ThreadTile
-from pallas_kernels.recurrence.expression import Node
+from pallas_kernels.recurrence.ir.nodes import Node
 from pallas_kernels.recurrence.planning.config import StageTiling
+from pallas_kernels.recurrence.planning.kernel import Kernel, Stage
 from pallas_kernels.recurrence.planning.matmul_tiling import MatmulTiling
-from pallas_kernels.recurrence.program import Program, Stage
 from pallas_kernels.simt import Machine, Value
 
 Result = TypeVar("Result")
@@ -32,13 +33,13 @@ class SharedStage:
     def __init__(
         self,
         gpu: Machine,
-        program: Program,
+        kernel: Kernel,
         stage: Stage,
         tiling: StageTiling,
         exchanges: Exchanges,
         open_matmul: Callable[[MatmulTiling, Region, Region], TensorCoreMatmul],
     ) -> None:
-        self.program, self.exchanges = program, exchanges
+        self.kernel, self.exchanges = kernel, exchanges
         nodes = {node.parameter: node for node in stage.products}
         self.matmuls: dict[Node, TensorCoreMatmul] = {}
         filled = dict.fromkeys(exchanges, 0)
@@ -54,12 +55,15 @@ class SharedStage:
             self.matmuls[nodes[each.product]] = open_matmul(each, *regions)
         region = Region(exchanges.gathered, filled[exchanges.gathered])
         self.reductions = stage.reductions and RowReductions(gpu, tiling, stage, region)
+        region = region._replace(start=region.start + tiling.all_reduction_words)
+        self.gathers = Gathers(gpu, tiling.config, stage, region) if stage.gathers else None
 
-    def send(self, step: Value, tile: ThreadTile, values: Mapping[Node, Share]) -> None:
+    def send(self, step: Value, tile: ThreadTile, values: Mapping[Node, Share]) -> list[Share]:
         for node, matmul in self.matmuls.items():
             matmul.send(step, tile, [values[operand] for operand in node.operands])
         if self.reductions:
             self.reductions.send(step, tile, values)
+        return self.gathers.send(step, tile, values) if self.gathers else []
 
     def begin(self) -> None:
         """`exchange` does it all."""
@@ -85,10 +89,11 @@ class SharedStage:
         for matmul in self.matmuls.values():
             matmul.multiply(step)
 
-    def receive(self, step: Value, tile: ThreadTile, sent: None) -> dict[Node, Share]:
+    def receive(self, step: Value, tile: ThreadTile, sent: list[Share]) -> dict[Node, Share]:
         values = self.reductions.receive(step, tile) if self.reductions else {}
+        values |= self.gathers.receive(step, tile, sent) if self.gathers else {}
         for node, matmul in self.matmuls.items():
-            results = self.program.results_of[node]
+            results = self.kernel.results_of[node]
             shares = matmul.receive(step, tile, [result.parameter for result in results])
             values |= zip(results, shares, strict=True)
         return values

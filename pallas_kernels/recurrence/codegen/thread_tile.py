@@ -7,10 +7,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from pallas_kernels.recurrence.codegen.arithmetic import Share, as_pair
-from pallas_kernels.recurrence.expression import BOOL, INTEGER, ROW
+from pallas_kernels.recurrence.ir.operations import BOOL, INTEGER, ROW
 from pallas_kernels.recurrence.planning.config import Config
+from pallas_kernels.recurrence.planning.kernel import Slot, padded_width
 from pallas_kernels.recurrence.planning.matmul_tiling import TILE
-from pallas_kernels.recurrence.program import Slot, padded_width
 from pallas_kernels.simt import Buffer, Global, Machine, Value, split_index
 
 Buffers = Mapping[str, Buffer]  # by their ports' names

@@ -1,4 +1,4 @@
-"""One thread's way through all the steps of a program, with its values in registers."""
+"""One thread's way through all the steps of a kernel, with its values in registers."""
 
 import functools
 import itertools
@@ -19,9 +19,11 @@ from pallas_kernels.recurrence.codegen.values import (
     accumulate,
     zeros,
 )
-from pallas_kernels.recurrence.expression import Node, ancestors
+from pallas_kernels.recurrence.ir.graph import ancestors
+from pallas_kernels.recurrence.ir.nodes import Node
+from pallas_kernels.recurrence.ir.program import nodes_of
+from pallas_kernels.recurrence.planning.kernel import Slot, slots
 from pallas_kernels.recurrence.planning.timetable import Timetable
-from pallas_kernels.recurrence.program import Slot, nodes_of, slots
 from pallas_kernels.simt import Condition, Machine, Shared, Value
 
 Result = TypeVar("Result")
@@ -109,12 +111,12 @@ class TimeLoop:
         ring: Shared,
     ) -> None:
         self.gpu, self.timetable, self.step_range = gpu, timetable, step_range
-        self.program = program = timetable.program
-        self.threads = ThreadProgram.of_tiles(gpu, program, tiles, memory)
+        self.kernel = kernel = timetable.kernel
+        self.threads = ThreadProgram.of_tiles(gpu, kernel, tiles, memory)
         read_ahead = set(ancestors(timetable.ahead))
-        leads = {slot: int(slot.node in read_ahead) for slot in program.streamed}
+        leads = {slot: int(slot.node in read_ahead) for slot in kernel.streamed}
         self.prefetcher = Prefetcher(gpu, ring, tiles, step_range, memory.read, leads)
-        self.totals, self.late = slots(program.totals), timetable.due(len(program.stages))
+        self.totals, self.late = slots(kernel.totals), timetable.due(len(kernel.stages))
 
     def start(self, first_stage: StageRunner, active: Condition) -> list[_TileState]:
         """Loads the carries, and sends the first step's operands."""
@@ -136,14 +138,14 @@ class TimeLoop:
             return
         for thread, state in zip(self.threads, states, strict=True):
             totals.append(self._write(thread, steps - 1, self.late, state.late, state.totals))
-            thread.store_carries([state.values[node] for node in nodes_of(self.program.carries)])
+            thread.store_carries([state.values[node] for node in nodes_of(self.kernel.carries)])
         ThreadProgram.store_totals(self.threads, self.totals, totals)
         if self.step_range.skips:
             self.gpu.when(active, self._write_zeros_at_skipped_steps)
 
     def _write_zeros_at_skipped_steps(self) -> None:
         def write(index: Value, _: None) -> None:
-            for thread, slot in itertools.product(self.threads, slots(self.program.results)):
+            for thread, slot in itertools.product(self.threads, slots(self.kernel.results)):
                 thread.write(slot, self.step_range.skipped_row(thread.tile, index), zeros(slot))
 
         self.gpu.loop(self.step_range.length - self.step_range.steps, write, None)
@@ -156,8 +158,8 @@ class TimeLoop:
         self, stage: StageRunner, step: Value, thread: ThreadProgram, values: Values
     ) -> tuple[Values, Any]:
         """Sends the first stage its operands, from a step's carries and what was done ahead."""
-        values = thread.compute(self.program.stages[0].operands, values)
-        kept = nodes_of(self.program.carries) + self.timetable.still_needed(
+        values = thread.compute(self.kernel.stages[0].operands, values)
+        kept = nodes_of(self.kernel.carries) + self.timetable.still_needed(
             values, sent=1, written=0
         )
         return _only(values, kept), stage.send(step, thread.tile, values)
@@ -196,7 +198,7 @@ class TimeLoop:
     def _prepare(self, index: int, step: Value, states: list[_TileState]) -> list[_Prepared]:
         """The work while a stage is under way. Reads come first, and writes last."""
         timetable, prefetcher = self.timetable, self.prefetcher
-        ahead = timetable.ahead if index == len(self.program.stages) - 1 else []
+        ahead = timetable.ahead if index == len(self.kernel.stages) - 1 else []
         if index == 0:
             prefetcher.wait()
         computed = []

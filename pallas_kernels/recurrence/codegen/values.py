@@ -8,8 +8,9 @@ import jax.numpy as jnp
 
 from pallas_kernels.recurrence.codegen.arithmetic import Share, as_pair, evaluate, total
 from pallas_kernels.recurrence.codegen.thread_tile import Buffers, ThreadTile
-from pallas_kernels.recurrence.expression import Node, ancestors
-from pallas_kernels.recurrence.program import Program, Slot, slots
+from pallas_kernels.recurrence.ir.graph import ancestors
+from pallas_kernels.recurrence.ir.nodes import Node
+from pallas_kernels.recurrence.planning.kernel import Kernel, Slot, slots
 from pallas_kernels.simt import Machine, Value
 
 Values = Mapping[Node, Share]
@@ -32,10 +33,10 @@ def accumulate(sums: Share, terms: Share) -> Share:
 
 @dataclasses.dataclass(frozen=True)
 class ThreadProgram:
-    """A program, for one tile. `fixed` has the values that are the same at every step."""
+    """A kernel, for one tile. `fixed` has the values that are the same at every step."""
 
     gpu: Machine
-    program: Program
+    kernel: Kernel
     tile: ThreadTile
     memory: Memory
     fixed: Values
@@ -44,23 +45,23 @@ class ThreadProgram:
     def of_tiles(
         cls,
         gpu: Machine,
-        program: Program,
+        kernel: Kernel,
         tiles: Sequence[ThreadTile],
         memory: Memory,
         wanted: Iterable[Node] | None = None,
     ) -> list["ThreadProgram"]:
         """Loads what is fixed, as far as it is `wanted`. The tiles share the vectors."""
-        needed = set(program.nodes if wanted is None else wanted)
-        fixed = [node for node in program.fixed if node in needed]
-        given = [program.inputs[node] for node in ancestors(fixed) if node in program.inputs]
+        needed = set(kernel.nodes if wanted is None else wanted)
+        fixed = [node for node in kernel.fixed if node in needed]
+        given = [kernel.inputs[node] for node in ancestors(fixed) if node in kernel.inputs]
         vectors = {
             slot.node: tiles[0].load(memory.read, slot, tiles[0].position.weight_set)
             for slot in given
-            if slot.port in program.vectors
+            if slot.port in kernel.constants
         }
 
         def with_fixed(tile: ThreadTile) -> ThreadProgram:
-            thread = cls(gpu, program, tile, memory, vectors)
+            thread = cls(gpu, kernel, tile, memory, vectors)
             values = thread.compute(fixed, {}, lambda slot: thread.read(slot, tile.batch_row))
             return dataclasses.replace(thread, fixed=values)
 
@@ -70,11 +71,14 @@ class ThreadProgram:
         self, nodes: Iterable[Node], values: Values, read: Callable[[Slot], Share] | None = None
     ) -> dict[Node, Share]:
         """`values`, with `nodes` and all that leads to them. `read` supplies the inputs."""
-        program, nodes, known = self.program, list(nodes), {**self.fixed, **values}
+        kernel, nodes, known = self.kernel, list(nodes), {**self.fixed, **values}
         for node in ancestors(nodes, known):
-            if read and node in program.inputs:
-                known[node] = read(program.inputs[node])
-        options = {"precise_math": program.precise_math, "reproducible": program.reproducible}
+            if read and node in kernel.inputs:
+                known[node] = read(kernel.inputs[node])
+        options = {
+            "precise_math": kernel.numerics.precise_math,
+            "reproducible": kernel.reproducible,
+        }
         evaluate(self.gpu, nodes, known, **options)  # type: ignore[arg-type]
         return known
 
@@ -93,15 +97,15 @@ class ThreadProgram:
             given = slot.port.name in self.memory.read
             return self.read(slot, self.tile.batch_row) if given else zeros(slot)
 
-        return {slot.node: initial(slot) for slot in slots(self.program.carries)}
+        return {slot.node: initial(slot) for slot in slots(self.kernel.carries)}
 
     def next_carries(self, values: Values) -> dict[Node, Share]:
         """The next step's carries, from this one's values."""
-        pairs = zip(slots(self.program.carries), slots(self.program.next_carries), strict=True)
+        pairs = zip(slots(self.kernel.carries), slots(self.kernel.next_carries), strict=True)
         return {carry.node: self.share(values, new) for carry, new in pairs}
 
     def store_carries(self, shares: Sequence[Share], where: Value | bool = True) -> None:
-        for slot, share in zip(slots(self.program.carries), shares, strict=True):
+        for slot, share in zip(slots(self.kernel.carries), shares, strict=True):
             self.write(slot, self.tile.batch_row, share, where)
 
     @staticmethod

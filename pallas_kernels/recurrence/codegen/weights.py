@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.recurrence.codegen.thread_tile import Position
-from pallas_kernels.recurrence.expression import FLOAT
+from pallas_kernels.recurrence.ir.operations import FLOAT
 from pallas_kernels.recurrence.planning.config import FRAGMENT_BYTES, Config
+from pallas_kernels.recurrence.planning.kernel import padded_width
 from pallas_kernels.recurrence.planning.matmul_tiling import TILE, MatmulTiling
-from pallas_kernels.recurrence.program import padded_width
 from pallas_kernels.simt import Buffer, Global, Machine, Shared, Value
 
 # Enough to cover L2's latency, at the rate at which all SMs can read it together.

@@ -1,4 +1,4 @@
-"""Between a step's own arrays and the kernels', whose last axis has each head's slices in turn."""
+"""Between a row's own arrays and the kernels', whose last axis has each head's slices in turn."""
 
 import math
 from collections.abc import Sequence
@@ -7,33 +7,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.recurrence.program import padded_width
-from pallas_kernels.recurrence.tracing.graph import Cut
+from pallas_kernels.recurrence.ir.index_maps import IndexMap
+from pallas_kernels.recurrence.planning.kernel import Kernel, padded_width
 
 _MOST_RUNS = 64
 
 
-def places_of(cut: Cut, alignment: int) -> np.ndarray:
-    """Which entry each column holds, `[heads, columns]`, or -1 for padding."""
-    padded = [
-        np.pad(
-            places,
-            [(0, 0), (0, padded_width(width, alignment) - places.shape[1])],
-            constant_values=-1,
-        )
-        for places, width in zip(cut.places, cut.widths, strict=True)
-    ]
-    return np.concatenate(padded, axis=1)
+def entries_of(maps: Sequence[IndexMap], widths: Sequence[int], kernel: Kernel) -> np.ndarray:
+    """Which entry of its array each column holds, `[heads, columns]`, or -1 for padding."""
+    parts = []
+    for indices, width in zip(maps, widths, strict=True):
+        part = np.full((kernel.heads, padded_width(width, kernel.numerics.alignment)), -1)
+        part[:, : max(width, 1)] = indices.positions().reshape(-1, max(width, 1))
+        parts.append(part)
+    return np.concatenate(parts, axis=1)
 
 
-def take(array: jax.Array, places: np.ndarray, axis: int = -1) -> jax.Array:
-    """`jnp.take`, with zeros for -1. Runs of places become slices, which XLA fuses or drops."""
-    steps = np.diff(places)
-    breaks = np.where(places[1:] < 0, steps != 0, (steps != 1) | (places[:-1] < 0))
-    runs = np.split(places, np.flatnonzero(breaks) + 1)
-    if len(runs) > _MOST_RUNS:
-        size = array.shape[axis]
-        return jnp.take(array, np.where(places < 0, size, places), axis, mode="fill", fill_value=0)
+def take(array: jax.Array, entries: np.ndarray, axis: int = -1) -> jax.Array:
+    """`jnp.take`, with zeros for -1. Runs of entries become slices, which XLA fuses or drops."""
+    steps = np.diff(entries)
+    breaks = np.where(entries[1:] < 0, steps != 0, (steps != 1) | (entries[:-1] < 0))
+    if breaks.sum() >= _MOST_RUNS:
+        outside = np.where(entries < 0, array.shape[axis], entries)
+        return jnp.take(array, outside, axis, mode="fill", fill_value=0)
 
     def part(run: np.ndarray) -> jax.Array:
         if run[0] >= 0:
@@ -42,32 +38,33 @@ def take(array: jax.Array, places: np.ndarray, axis: int = -1) -> jax.Array:
         shape[axis] = len(run)
         return jnp.zeros(shape, array.dtype)
 
-    return jnp.concatenate(list(map(part, runs)), axis)
+    return jnp.concatenate(list(map(part, np.split(entries, np.flatnonzero(breaks) + 1))), axis)
 
 
-def to_columns(array: jax.Array, places: np.ndarray, axes: int) -> jax.Array:
+def to_columns(array: jax.Array, entries: np.ndarray, axes: int) -> jax.Array:
     """An array's entries after its first `axes`, as the kernels hold them."""
     flat = array.reshape(*array.shape[:axes], -1)
     if flat.shape[-1] == 1:
-        return jnp.where(places.ravel()[*[None] * axes] < 0, 0, flat)
-    return take(flat, places.ravel())
+        return jnp.where(entries.ravel()[*[None] * axes] < 0, 0, flat)
+    return take(flat, entries.ravel())
 
 
-def from_columns(array: jax.Array, places: np.ndarray, shape: Sequence[int]) -> jax.Array:
+def from_columns(array: jax.Array, entries: np.ndarray, shape: Sequence[int]) -> jax.Array:
     """`to_columns` undone, if the columns have every entry of `shape`."""
-    columns = np.flatnonzero(places.ravel() >= 0)
+    columns = np.flatnonzero(entries.ravel() >= 0)
     inverse = np.empty(math.prod(shape), int)
-    inverse[places.ravel()[columns]] = columns
+    inverse[entries.ravel()[columns]] = columns
     return take(array, inverse).reshape(*array.shape[:-1], *shape)
 
 
-def side_by_side(
-    places: np.ndarray, shape: tuple[int, ...], directions: int
-) -> tuple[np.ndarray, tuple[int, ...]]:
-    """The places and the shape of the directions' arrays, joined on their last axis."""
-    if directions == 1:
-        return places, shape
-    last = shape[-1] if shape else 1
-    line, within = np.divmod(places, last)
+def joined_shape(shape: tuple[int, ...], directions: int) -> tuple[int, ...]:
+    """That of the directions' arrays, joined on their last axis. Numbers become a vector."""
+    return shape if directions == 1 else (*shape[:-1], directions * math.prod(shape[-1:]))
+
+
+def side_by_side(entries: np.ndarray, shape: tuple[int, ...], directions: int) -> np.ndarray:
+    """Where each direction's entries lie in that joined array."""
+    last = math.prod(shape[-1:])
+    line, within = np.divmod(entries, last)
     joined = [(line * directions + index) * last + within for index in range(directions)]
-    return np.where(places < 0, -1, joined), (*shape[:-1], directions * last)
+    return np.where(entries < 0, -1, joined)

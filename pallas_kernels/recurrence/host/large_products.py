@@ -8,8 +8,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from pallas_kernels.recurrence.host.weight_sets import over_weight_sets
-from pallas_kernels.recurrence.program import padded_width
-from pallas_kernels.recurrence.tracing.entries import Matmul
+from pallas_kernels.recurrence.ir.operations import Matmul
+from pallas_kernels.recurrence.planning.kernel import padded_width
 from pallas_kernels.target import Feature, current_target
 
 

@@ -1,7 +1,8 @@
-"""A whole layer: the kernels, and XLA's work on either side of them."""
+"""A whole layer: the launches of its kernels, and XLA's work on either side of them."""
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,31 +12,31 @@ import numpy as np
 
 from pallas_kernels.recurrence.codegen.arithmetic import total
 from pallas_kernels.recurrence.codegen.step_range import FEWEST_TO_SKIP, SPANS, row_spans
-from pallas_kernels.recurrence.expression import FLOAT, INTEGER
-from pallas_kernels.recurrence.hoisting import Arrays, Sources, hoist, with_stand_ins
+from pallas_kernels.recurrence.compile import CompiledLoop, Cotangents
+from pallas_kernels.recurrence.frontend.products import matmuls_by_name
 from pallas_kernels.recurrence.host import large_products
-from pallas_kernels.recurrence.host.columns import from_columns, places_of, side_by_side, to_columns
-from pallas_kernels.recurrence.host.weight_sets import over_weight_sets
-from pallas_kernels.recurrence.passes import (
-    FLAGS,
-    REAL,
-    RESET,
-    Passes,
-    fresh_name,
-    gradient_name,
-    operand_name,
+from pallas_kernels.recurrence.host.ahead import Arrays, Named
+from pallas_kernels.recurrence.host.columns import (
+    entries_of,
+    from_columns,
+    joined_shape,
+    side_by_side,
+    take,
+    to_columns,
 )
+from pallas_kernels.recurrence.host.matrices import arrange_matrix, matrix_gradient
+from pallas_kernels.recurrence.host.rows import row_shape
+from pallas_kernels.recurrence.host.weight_sets import over_weight_sets
+from pallas_kernels.recurrence.ir.operations import INTEGER
+from pallas_kernels.recurrence.ir.program import Port, fresh_name, operand_name
+from pallas_kernels.recurrence.passes.masks import FLAGS, REAL, RESET
+from pallas_kernels.recurrence.passes.residuals import Kernels
+from pallas_kernels.recurrence.passes.slices import GatherIndices
 from pallas_kernels.recurrence.planner import choose_schedule
+from pallas_kernels.recurrence.planning.kernel import Kernel
 from pallas_kernels.recurrence.planning.problem import Problem
-from pallas_kernels.recurrence.program import Program
 from pallas_kernels.recurrence.schedules.base import Call
-from pallas_kernels.recurrence.tracing.entries import Matmul
-from pallas_kernels.recurrence.tracing.graph import Cut
-from pallas_kernels.recurrence.tracing.jaxprs import Varies
-from pallas_kernels.recurrence.tracing.step import Step
 from pallas_kernels.target import Feature, current_target
-
-Named = dict[str, jax.Array]
 
 
 def size_reason(batch: int, steps: int) -> str | None:
@@ -45,202 +46,247 @@ def size_reason(batch: int, steps: int) -> str | None:
     return None
 
 
-def target_reason(step: Step) -> str | None:
-    """Why the current GPU can't run a step, or None if it can."""
-    types = {var.aval.dtype for var in [*step.jaxpr.inputs, *step.jaxpr.producers]}
+def target_reason(compiled: CompiledLoop) -> str | None:
+    """Why the current GPU can't run a loop, or None if it can."""
+    types = {node.dtype for node in compiled.step.nodes}
     if np.dtype(jnp.bfloat16) in types and not current_target().has(Feature.BFLOAT16):
         return "this GPU takes float32 and float16, not bfloat16"
     return None
 
 
 class Direction(NamedTuple):
-    """One direction's arrays, or their cotangents. All but `weights` have the batch first.
+    """The arrays of one pass over the steps, or their gradients, where zero is None or absent.
 
     Attributes:
-        weights, rows, state: As the step takes them.
-        resets: `[B, T]` or None: True replaces the state just before that step is taken.
-        reset_state: What replaces it, if there are resets.
+        inputs: What `compute_ahead` gives. Only the first direction needs the operands of
+            projections, which are the same for both.
+        carries, fresh: `[B, ...]`, what the pass starts from, and what resets return to.
+        resets: `[B, T]` or None: True replaces the carries just before that step is taken.
     """
 
-    weights: Sequence[Any]
-    rows: Sequence[Any]
-    state: Sequence[Any]
-    resets: Any = None
-    reset_state: Any = None
-
-
-@functools.lru_cache(maxsize=256)
-def _passes(step: Step, masked: bool, resets: bool) -> Passes:
-    return Passes(step, masked, resets)
+    inputs: Named
+    carries: Sequence[Any]
+    fresh: Sequence[Any]
+    resets: jax.Array | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """One or two directions of a step, over the same inputs.
+    """One or two directions of a loop, which run side by side as if they were heads.
 
     Attributes:
         reverse: For each direction, whether time runs backward.
-        steps: The step's inputs, each `[B, T, ...]`.
-        mask: `[B, T]` or None, False at the steps that pass the state on and give zeros.
+        steps: T.
+        mask: `[B, T]` or None, False at the steps that pass the carries on and give zeros.
     """
 
-    step: Step
-    reverse: tuple[bool, ...]
+    compiled: CompiledLoop
     directions: Sequence[Direction]
-    steps: Arrays
+    reverse: Sequence[bool]
+    steps: int
     mask: jax.Array | None
 
-    def forward(self, *, save: bool) -> tuple[list[Arrays], Arrays, Named]:
-        """Each direction's last state, the outputs, and with `save` what `backward` needs.
+    def forward(self, *, save: bool) -> tuple[list[Any], Arrays, Named]:
+        """Each direction's last carries, the results, and with `save` what `backward` needs.
 
-        An output is `[B, T, ...]`, with the directions joined on its last axis.
+        A result is `[B, T, ...]`, with the directions joined on its last axis.
         """
-        passes, graph, arrays = self._passes, self.step.value, hoist(self._passes, self._sources)
-        for cut in graph.inputs:
-            if isinstance(cut.subject, Matmul):
-                operands = arrays.pop(operand_name(cut.name)), arrays[cut.name]
-                dtype = passes.storage_type(cut)
-                arrays[cut.name] = large_products.project(cut.subject, *operands, dtype)
-        for index, cut in enumerate(graph.state):
-            arrays[cut.name] = self._join(cut, [each.state[index] for each in self.directions])
-            if passes.resets:
-                parts = [each.reset_state[index] for each in self.directions]
-                arrays[fresh_name(cut.name)] = self._join(cut, parts)
+        loop, kernels = (
+            self.compiled.loop,
+            self._kernels(self.compiled.cotangents if save else None),
+        )
+        kernel, arrays = kernels.forward, self._run_forward(kernels)
+        written = {port.name: port for port in [*kernel.carries, *kernel.results]}
 
-        arrays |= self._launch(passes.forward if save else passes.value, arrays)
-        states = self._states(arrays, [cut.name for cut in graph.state])
-        outputs = [
-            from_columns(arrays[cut.name], *self._output_layout(cut)).astype(self._type(cut).dtype)
-            for cut in graph.outputs
-        ]
-        return states, outputs, {name: arrays[name] for name in passes.saved if save}
+        def last(like: Port) -> list[jax.Array]:
+            parts = self._split(arrays[like.name], written[like.name], kernel, self._shape(like))
+            return [part.astype(like.dtype) for part in parts]
+
+        def result(like: Port) -> jax.Array:
+            layout = self._joined_layout(written[like.name], like, kernel)
+            return from_columns(arrays[like.name], *layout).astype(like.dtype)
+
+        carries = list(map(list, zip(*map(last, loop.carries), strict=True)))
+        saved = {port.name: arrays[port.name] for port in kernels.residuals}
+        return carries, list(map(result, loop.results)), saved
+
+    def zeros_like_results(self) -> Arrays:
+        results, leading = self.compiled.loop.results, (self._batch, self.steps)
+        shapes = [joined_shape(self._shape(port), len(self.directions)) for port in results]
+        return [jnp.zeros(leading + s, port.dtype) for s, port in zip(shapes, results, strict=True)]
 
     def backward(
-        self, saved: Named, d_states: Sequence[Arrays], d_outputs: Arrays
-    ) -> tuple[list[Direction], Arrays]:
-        """The cotangents of each direction's arrays, and of `steps`. Those of integers are None."""
-        passes, graph = self._passes, self.step.value
-        arrays = hoist(passes, self._sources)
-        given = arrays | saved
-        for cut, d_output in zip(graph.outputs, d_outputs, strict=True):
-            if d_output is not None:
-                places, _ = self._output_layout(cut)
-                given[gradient_name(cut.name)] = to_columns(d_output, places, axes=2)
-        for cut, parts in zip(graph.state, zip(*d_states, strict=True), strict=True):
-            if parts[0] is not None:
-                given[gradient_name(cut.name)] = self._join(cut, parts)
+        self, saved: Named, d_carries: Sequence[Sequence[Any]], d_results: Sequence[Any]
+    ) -> list[Direction]:
+        """Each direction's gradients. A cotangent of None is zero."""
+        loop = self.compiled.loop
+        results = zip(loop.results, d_results, strict=True)
+        present: Any = {port.name: (port, array) for port, array in results if array is not None}
+        kernels, saver = map(self._kernels, (frozenset(present), self.compiled.cotangents))
+        if not set(kernels.residuals) <= set(saver.residuals):
+            # The forward pass couldn't know which results would have no cotangent.
+            saved = self._run_forward(kernels)
+        kernel, given = kernels.backward, {p.name: saved[p.name] for p in kernels.residuals}
+        for port in (port for port in kernel.streams if port.primal):
+            like, array = present[port.primal]
+            given[port.name] = to_columns(array, self._joined_layout(port, like, kernel)[0], axes=2)
+        by_name = dict(zip(self._carry_names, zip(*d_carries, strict=True), strict=True))
+        for port in kernel.carries:
+            if port.primal and any(d is not None for d in by_name.get(port.primal, ())):
+                pairs = zip(by_name[port.primal], self._inputs(port.primal), strict=True)
+                cotangents = [jnp.zeros_like(x) if d is None else d for d, x in pairs]
+                given[port.name] = self._join(cotangents, port, kernel, axes=1)
 
-        found = self._launch(passes.backward, given) if passes.backward.outputs else {}
-        d_arrays = self._hoisted_gradients(arrays, saved, found)
+        found = self._launch(kernel, given) if kernel.outputs else {}
+        gradients: list[Named] = [{} for _ in self.directions]
+        for port in kernel.cotangents:
+            for name, parts in self._gradients(port, found[port.name], kernels, saved).items():
+                for own, part in zip(gradients, parts, strict=False):
+                    own[name] = own[name] + part if name in own else part
+        names = self._carry_names
+        fresh = [fresh_name(name) for name in names if self.directions[0].fresh]
+        return [Direction(d, [*map(d.get, names)], [*map(d.get, fresh)]) for d in gradients]
 
-        def moving_arrays(sources: Sources) -> Named:
-            if self.mask is not None:
-                sources = with_stand_ins(self.step, sources, self.mask)
+    def _kernels(self, cotangents: Cotangents) -> Kernels:
+        resets = self.directions[0].resets is not None
+        return self.compiled.kernels(cotangents, self.mask is not None, resets)
+
+    def _run_forward(self, kernels: Kernels) -> Named:
+        kernel, arrays = kernels.forward, {}
+        for port in (port for port in kernel.streams if port.matrix):
+            matmul, operand, weights = self._projection(port, kernel)
+            arrays[port.name] = large_products.project(matmul, operand, weights, port.dtype)
+        return arrays | self._launch(kernel, arrays)
+
+    def _gradients(
+        self, port: Port, array: jax.Array, kernels: Kernels, saved: Named
+    ) -> dict[str, Arrays]:
+        """What a cotangent of the backward kernel gives to each direction's inputs."""
+        kernel, name = kernels.backward, port.matrix or port.primal
+        assert name
+        like = self._inputs(name)[0]
+        if not port.matrix:
+            array = array.sum(axis=0) if port in kernel.totals else array
+            parts = self._split(array, port, kernel, port.shape)
+            for shape, axes in port.sums:
+                parts = [x.reshape(*array.shape[:-1], *shape) for x in parts]
+                parts = [x.sum(tuple(array.ndim - 1 + axis for axis in axes)) for x in parts]
+            return {name: [part.reshape(like.shape) for part in parts]}
+
+        if operand_name(name) in self.directions[0].inputs:
+            matmul, operand, weights = self._projection(port, kernel)
+            real = operand if self.mask is None else jnp.where(self.mask[..., None], operand, 0)
+            d_weights = large_products.projection_gradient(matmul, real, array)
+            d_operand = large_products.operand_gradient(matmul, operand, weights, array)
             return {
-                name: array for name, array in hoist(passes, sources).items() if name in d_arrays
+                name: self._split(d_weights, port, kernel, like.shape[-1:]),
+                operand_name(name): [d_operand.reshape(self._operand(name).shape)],
             }
 
-        [d] = jax.vjp(moving_arrays, self._sources)[1](d_arrays)
-        d = jax.tree.map(lambda each: None if each.dtype == jax.dtypes.float0 else each, d)
-        d_initial, d_fresh = (
-            self._states(found, [gradient_name(name(cut.name)) for cut in graph.state])
-            for name in (str, fresh_name)
-        )
-        per_direction = zip(d.weights, d.rows, d_initial, d_fresh, strict=True)
-        return [Direction(*each[:3], None, each[3]) for each in per_direction], d.steps
+        [left] = [each for each in kernels.residuals if each.name == operand_name(name)]
+        matmul, heads = self._matmuls[name], len(self.directions) * kernel.heads
+        sums = large_products.weight_gradient(matmul, saved[left.name], array, heads)
+        rows, columns = (entries_of(each.maps, each.widths, kernel)[0] for each in (left, port))
+        parts = jnp.split(sums, len(self.directions))
+        blocks = self._blocks(name)
+        return {name: [matrix_gradient(x, rows, columns, blocks, like.shape) for x in parts]}
 
-    def _hoisted_gradients(self, arrays: Named, saved: Named, found: Named) -> Named:
-        """The cotangents of what `hoist` gives, from what the backward kernel `found`."""
-        passes, gradients = self._passes, {}
-        for cut in passes.moving_inputs:
-            cotangent, matmul = found[passes.holder_of_gradient(cut)], cut.subject
-            if isinstance(matmul, Matmul):
-                operand, weights = arrays[operand_name(cut.name)], arrays[cut.name]
-                d_operand = large_products.operand_gradient(matmul, operand, weights, cotangent)
-                gradients[operand_name(cut.name)] = d_operand
-                real = operand if self.mask is None else jnp.where(self.mask[..., None], operand, 0)
-                cotangent = large_products.projection_gradient(matmul, real, cotangent)
-            elif passes.varies(cut) < Varies.BY_ROW:
-                cotangent = cotangent.sum(axis=0)
-            gradients[cut.name] = cotangent.astype(arrays[cut.name].dtype)
-        for cut in passes.moving_results:
-            operands = saved[operand_name(cut.name)], found[passes.holder_of_gradient(cut)]
-            gradients[cut.name] = large_products.weight_gradient(
-                cut.subject, *operands, self._sides
-            )
-        return gradients
+    def _projection(self, port: Port, kernel: Kernel) -> tuple[Any, jax.Array, jax.Array]:
+        """Its matmul, its operand `[B, T, inner]`, and the weights for the port's columns."""
+        assert port.matrix
+        operand = self._operand(port.matrix)
+        entries = entries_of(port.maps, port.widths, kernel).ravel()
+        weights = jnp.concatenate([take(each, entries) for each in self._inputs(port.matrix)], -1)
+        return self._matmuls[port.matrix], operand.reshape(*operand.shape[:2], -1), weights
 
-    def _launch(self, program: Program, arrays: Named) -> Named:
-        """Runs a pass on those of `arrays` that it reads."""
-        (batch, steps), heads, target = self.steps[0].shape[:2], self._sides, current_target()
-        descending = [reverse != program.backward for reverse in self.reverse]
-        names = {slot.port.name for slot in program.inputs.values()}
-        names |= {port.name for port in program.carries} | set(program.in_place.values())
-        if FLAGS.name in names:
-            arrays = arrays | {FLAGS.name: self._flags()}
-        if self.mask is not None and steps >= FEWEST_TO_SKIP:
+    def _launch(self, kernel: Kernel, arrays: Named) -> Named:
+        """Plans a kernel and runs it. It takes from the layer's inputs whatever `arrays` lacks."""
+        target, heads = current_target(), len(self.directions) * kernel.heads
+        batch, descending = self._batch, [each != kernel.backward for each in self.reverse]
+        ports = dict.fromkeys([*(slot.port for slot in kernel.inputs.values()), *kernel.carries])
+        read = {name: arrays[name] for name in kernel.in_place.values()}
+        for port in ports:
+            if port.name in arrays:
+                read[port.name] = arrays[port.name]
+            elif not port.primal:
+                read[port.name] = self._arrange(port, kernel)
+        if self.mask is not None and self.steps >= FEWEST_TO_SKIP:
             resets = [each.resets for each in self.directions if each.resets is not None]
-            arrays = arrays | {SPANS: row_spans(total([self.mask, *resets], jnp.logical_or))}
-            names.add(SPANS)
-        products = [node.parameter for stage in program.stages for node in stage.products]
-        weights = {each.weights: arrays[each.weights].astype(each.dtype) for each in products}
+            read[SPANS] = row_spans(total([self.mask, *resets], jnp.logical_or))
+        weights = {}
+        for product in (node.parameter for stage in kernel.stages for node in stage.products):
+            name = product.layout.matrix
+            parts = [
+                arrange_matrix(x, self._blocks(name), product, kernel) for x in self._inputs(name)
+            ]
+            weights[product.weights] = jnp.concatenate(parts)
 
-        def launch(read: Named, weights: Named, _: jax.Array) -> Any:
-            sets = len(_)
-            if reason := size_reason(sets * batch, steps):  # vmap can enlarge a checked batch
-                raise ValueError(reason)
-            schedule = choose_schedule(Problem.of(program, sets, batch, heads, target))
-            return schedule.launch(Call(program, read, weights, steps, descending))
+        def launch(read: Named, weights: Named, one_a_set: jax.Array) -> Any:
+            schedule = choose_schedule(Problem.of(kernel, len(one_a_set), batch, heads, target))
+            return schedule.launch(Call(kernel, read, weights, self.steps, descending))
 
-        read = {name: array for name, array in arrays.items() if name in names}
         return over_weight_sets(launch, read, weights, jnp.zeros(()))
 
-    def _flags(self) -> jax.Array:
-        def flags(direction: Direction) -> jax.Array:
-            bits = [(self.mask, REAL), (direction.resets, RESET)]
-            return total([bit * given.astype(INTEGER) for given, bit in bits if given is not None])
+    def _arrange(self, port: Port, kernel: Kernel) -> jax.Array:
+        """The array of a port that the kernel reads."""
+        if port == FLAGS:
+            flags = jnp.stack(list(map(self._flags, self.directions)), axis=-1)
+            return jnp.repeat(flags, 2 * kernel.heads, axis=-1)
+        if isinstance(indices := port.nodes[0].parameter, GatherIndices):
+            padding = kernel.columns(port.widths) - port.node.size
+            return jnp.asarray(np.tile(np.pad(indices.make(), (0, padding)), len(self.directions)))
+        axes = 0 if port in kernel.constants else 2 if port in kernel.streams else 1
+        return self._join(self._inputs(port.name), port, kernel, axes)
 
-        joined = jnp.stack(list(map(flags, self.directions)), axis=-1)
-        return jnp.repeat(joined, 2 * self.step.heads, axis=-1)
+    def _flags(self, direction: Direction) -> jax.Array:
+        bits = [(self.mask, REAL), (direction.resets, RESET)]
+        return total([bit * given.astype(INTEGER) for given, bit in bits if given is not None])
+
+    # The directions' arrays, between their own shapes and the kernels' columns
+
+    def _inputs(self, name: str) -> list[jax.Array]:
+        """Each direction's array for a port."""
+        names = [*self._carry_names, *map(fresh_name, self._carry_names)]
+        if name in names:
+            return [[*each.carries, *each.fresh][names.index(name)] for each in self.directions]
+        return [each.inputs[name] for each in self.directions]
 
     @property
-    def _passes(self) -> Passes:
-        return _passes(self.step, self.mask is not None, self.directions[0].resets is not None)
+    def _carry_names(self) -> list[str]:
+        return [port.name for port in self.compiled.loop.carries]
 
     @property
-    def _sources(self) -> Sources:
-        weights, rows, *_ = zip(*self.directions, strict=True)
-        return Sources(weights, rows, self.steps)
+    def _batch(self) -> int:
+        return len(self.directions[0].carries[0])
 
-    @property
-    def _sides(self) -> int:
-        return len(self.reverse) * self.step.heads
+    def _operand(self, matrix: str) -> jax.Array:
+        return self.directions[0].inputs[operand_name(matrix)]
 
-    # States and outputs, between their own shapes and the kernels' columns
+    def _shape(self, like: Port) -> tuple[int, ...]:
+        return row_shape(like, self.compiled.loop.batch_shape)
 
-    def _type(self, cut: Cut) -> Any:
-        """That of a part of the state or of an output, for one row."""
-        graph = self.step.value
-        names = [each.name for each in graph.new_state + graph.outputs]
-        return self.step.jaxpr.outputs[names.index(cut.name)].aval
+    def _join(self, parts: Arrays, port: Port, kernel: Kernel, axes: int) -> jax.Array:
+        entries = entries_of(port.maps, port.widths, kernel)
+        return jnp.concatenate([to_columns(x.astype(port.dtype), entries, axes) for x in parts], -1)
 
-    def _output_layout(self, cut: Cut) -> tuple[np.ndarray, tuple[int, ...]]:
-        places = places_of(cut, self._passes.alignment)
-        return side_by_side(places, self._type(cut).shape[1:], len(self.reverse))
+    def _split(
+        self, array: jax.Array, port: Port, kernel: Kernel, shape: Sequence[int]
+    ) -> list[jax.Array]:
+        entries, parts = entries_of(port.maps, port.widths, kernel), len(self.directions)
+        return [from_columns(part, entries, shape) for part in jnp.split(array, parts, axis=-1)]
 
-    def _join(self, cut: Cut, parts: Sequence[jax.Array]) -> jax.Array:
-        places = places_of(cut, self._passes.alignment)
-        dtype = FLOAT if cut.nodes[0].dtype == FLOAT else INTEGER
-        return jnp.concatenate([to_columns(part.astype(dtype), places, 1) for part in parts], -1)
+    def _joined_layout(self, port: Port, like: Port, kernel: Kernel) -> tuple[np.ndarray, Any]:
+        entries = entries_of(port.maps, port.widths, kernel)
+        shape, count = self._shape(like), len(self.directions)
+        return side_by_side(entries, shape, count), joined_shape(shape, count)
 
-    def _states(self, arrays: Named, names: Sequence[str]) -> list[Any]:
-        """Each direction's parts of a state, with None for those that `arrays` lacks."""
+    def _blocks(self, matrix: str) -> int:
+        """How many blocks one row's matmul has."""
+        loop = self.compiled.loop
+        [port] = [port for port in loop.matrices if port.name == matrix]
+        [node] = [node for node in loop.nodes if port.node in node.operands]
+        return node.size // port.shape[-1] // math.prod(loop.batch_shape)
 
-        def split(cut: Cut, name: str) -> list[jax.Array | None]:
-            if name not in arrays:
-                return [None] * len(self.reverse)
-            places, aval = places_of(cut, self._passes.alignment), self._type(cut)
-            parts = jnp.split(arrays[name], len(self.reverse), axis=-1)
-            return [from_columns(part, places, aval.shape[1:]).astype(aval.dtype) for part in parts]
-
-        return list(zip(*map(split, self.step.value.state, names), strict=True))
+    @functools.cached_property
+    def _matmuls(self) -> Any:
+        return matmuls_by_name(self.compiled.loop)

@@ -8,9 +8,10 @@ chip. Each thread that does elementwise work owns a pair of neighbouring units, 
 import dataclasses
 from functools import cached_property
 
-from pallas_kernels.recurrence.expression import FLOAT, Product
+from pallas_kernels.recurrence.ir.operations import FLOAT, Product
 from pallas_kernels.recurrence.planning.matmul_tiling import (
     PAIRS,
+    TILE,
     MatmulTiling,
     best_split,
     block_tiles,
@@ -93,6 +94,10 @@ class Config:
         """The tiles that a block owns of a slice."""
         return block_tiles(width, self.blocks)
 
+    def span(self, width: int) -> int:
+        """The units of all the tiles of a slice, its padding included."""
+        return self.blocks * self.tiles(width) * TILE
+
     @cached_property
     def unit_tiles(self) -> int:
         return self.tiles(self.problem.width)
@@ -127,7 +132,7 @@ class Config:
 
         def tiling(product: Product, stage: StageShape) -> MatmulTiling:
             team = self.team or one_way_team(product, self.blocks)
-            if self.team and stage.reduction_words:  # which all blocks gather, with the operands
+            if self.team and stage.reaches_every_tile:  # which all blocks gather, with the operands
                 team = 1
             split_k = self.split_k
             if product is not largest:
@@ -175,7 +180,7 @@ class Channel:
         scatters: Whether each block gets other words, where otherwise all get the same.
         spare_bit: Whether the words are float32 that are rounded anyway, and can spare their last
             bit.
-        has_products, has_reductions: What the words are for.
+        has_products, has_reductions: What the words are for. Gathers count as reductions.
     """
 
     words: int
@@ -190,8 +195,9 @@ class Channel:
 class StageTiling:
     """A stage's inboxes in shared memory.
 
-    `gathered` has the operands of the products that gather, and then the reductions. `scattered`
-    has the partial sums of those that scatter. The other operands and sums stay in the block.
+    `gathered` has the operands of the products that gather, then the reductions, and then the
+    gathers' slices. `scattered` has the partial sums of the products that scatter. The other
+    operands and sums stay in the block.
     """
 
     config: Config = dataclasses.field(repr=False)
@@ -213,10 +219,16 @@ class StageTiling:
             return 2
         return ceil_div(words, 4) * 4
 
+    @property
+    def all_reduction_words(self) -> int:
+        return self.config.rows * self.config.blocks * self.config.unit_tiles * self.reduction_words
+
     @cached_property
     def gathered(self) -> Channel:
         config = self.config
-        reduced = config.rows * config.blocks * config.unit_tiles * self.reduction_words
+        reduced = self.all_reduction_words + config.rows * sum(
+            map(config.span, self.shape.gathered)
+        )
         words = sum(each.operand_words for each in self.gathering) + reduced
         rounded = all(m.product.dtype == FLOAT and not m.product.exact for m in self.gathering)
         peers = self.gathering[0].senders if self.gathering else config.blocks

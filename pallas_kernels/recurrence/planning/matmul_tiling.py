@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pallas_kernels.recurrence.expression import FLOAT, Product
+from pallas_kernels.recurrence.ir.operations import FLOAT, Product
 from pallas_kernels.recurrence.planning.problem import ceil_div
 from pallas_kernels.simt import WARP, WARPGROUP
 

@@ -3,9 +3,10 @@
 import dataclasses
 from typing import NamedTuple
 
-from pallas_kernels.recurrence.expression import Node, Product
+from pallas_kernels.recurrence.ir.nodes import Node
+from pallas_kernels.recurrence.ir.operations import Product
+from pallas_kernels.recurrence.planning.kernel import Kernel, slots
 from pallas_kernels.recurrence.planning.timetable import Timetable
-from pallas_kernels.recurrence.program import Program, slots
 from pallas_kernels.target import Target
 
 
@@ -19,10 +20,16 @@ def reduction_words(node: Node) -> int:
 
 
 class StageShape(NamedTuple):
-    """A stage's products, and the words of its reductions."""
+    """A stage's products, the words of its reductions, and the widths of what its gathers read."""
 
     products: tuple[Product, ...] = ()
     reduction_words: int = 0
+    gathered: tuple[int, ...] = ()
+
+    @property
+    def reaches_every_tile(self) -> bool:
+        """Whether each thread with units reads what all the others of its row have sent."""
+        return bool(self.reduction_words or self.gathered)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +42,7 @@ class Problem:
         heads: The independent recurrences whose columns lie side by side in each array: the step's
             heads, for each direction in turn.
         widths: The distinct widths of the slices, the largest last.
-        alignment: See `Program`.
+        alignment: See `Numerics`.
         input_words: What a step reads from global memory for each pair of units in each row.
         slices: The most that a thread holds for a row at once.
         vectors: How many more it holds that are the same at every step.
@@ -56,32 +63,34 @@ class Problem:
     target: Target
 
     @classmethod
-    def of(cls, program: Program, sets: int, batch: int, heads: int, target: Target) -> "Problem":
+    def of(cls, kernel: Kernel, sets: int, batch: int, heads: int, target: Target) -> "Problem":
         stages = [
             StageShape(
                 tuple(node.parameter for node in stage.products),
                 sum(map(reduction_words, stage.sent_reductions)),
+                tuple(width for _, width in stage.gathered),
             )
-            for stage in program.stages
+            for stage in kernel.stages
         ]
-        written = slots([*program.next_carries, *program.results, *program.totals])
-        widths = {node.width for node in program.nodes} | {slot.width for slot in written}
+        written = slots([*kernel.next_carries, *kernel.results, *kernel.totals])
+        widths = {node.width for node in kernel.nodes} | {slot.width for slot in written}
         widths |= {
             w for stage in stages for each in stage.products for w in each.inner + each.outer
         }
-        widths |= {w for stage in program.stages for n in stage.reductions for w in n.parameter}
+        widths |= {w for stage in kernel.stages for n in stage.reductions for w in n.parameter}
+        widths |= {width for stage in stages for width in stage.gathered}
         return cls(
-            backward=program.backward,
+            backward=kernel.backward,
             weight_sets=sets,
             batch=batch,
             heads=heads,
             widths=tuple(sorted(widths - {0})),
             stages=tuple(stages),
-            alignment=program.alignment,
-            input_words=sum(slot.words for slot in program.streamed),
-            slices=Timetable(program).most_held,
-            vectors=sum(node.width > 0 for node in program.fixed),
-            operations=sum(bool(node.width and node.operands) for node in program.nodes),
+            alignment=kernel.numerics.alignment,
+            input_words=sum(slot.words for slot in kernel.streamed),
+            slices=Timetable(kernel).most_held,
+            vectors=sum(node.width > 0 for node in kernel.fixed),
+            operations=sum(bool(node.width and node.operands) for node in kernel.nodes),
             target=target,
         )
 

@@ -7,9 +7,10 @@ from typing import ClassVar, NamedTuple, Self
 
 import jax
 
+from pallas_kernels.recurrence.ir.program import Port
 from pallas_kernels.recurrence.planning.config import Config
+from pallas_kernels.recurrence.planning.kernel import Kernel
 from pallas_kernels.recurrence.planning.problem import Problem
-from pallas_kernels.recurrence.program import Port, Program
 from pallas_kernels.simt import Grid
 
 Arrays = Mapping[str, jax.Array]
@@ -24,7 +25,7 @@ class Call(NamedTuple):
         descending: For each direction, whether it goes from the last step to the first.
     """
 
-    program: Program
+    kernel: Kernel
     arrays: Arrays
     weights: Arrays
     steps: int
@@ -70,13 +71,13 @@ class Schedule(abc.ABC):
         return Grid(name, blocks, config.threads, shared_words, cluster)
 
     def _types(
-        self, program: Program, ports: Sequence[Port], *rows: int
+        self, kernel: Kernel, ports: Sequence[Port], *rows: int
     ) -> dict[str, jax.ShapeDtypeStruct]:
         """The arrays of some ports, with these axes between the sets and the columns."""
         problem = self.config.problem
 
         def shape(port: Port) -> tuple[int, ...]:
-            columns = program.columns(port.widths)
+            columns = kernel.columns(port.widths)
             if port.heads_first:
                 return problem.weight_sets * problem.heads, *rows, columns
             return problem.weight_sets, *rows, problem.heads * columns
@@ -85,5 +86,5 @@ class Schedule(abc.ABC):
 
     def _new_results(self, call: Call) -> dict[str, jax.ShapeDtypeStruct]:
         """The results that aren't written over a stream."""
-        ports = [port for port in call.program.results if port.name not in call.program.in_place]
-        return self._types(call.program, ports, self.config.problem.batch, call.steps)
+        ports = [port for port in call.kernel.results if port.name not in call.kernel.in_place]
+        return self._types(call.kernel, ports, self.config.problem.batch, call.steps)

@@ -23,11 +23,11 @@ from pallas_kernels.recurrence.codegen.weights import (
     arrange_weights,
     shared_weight_words,
 )
-from pallas_kernels.recurrence.expression import FLOAT, Product
+from pallas_kernels.recurrence.ir.operations import FLOAT, Product
 from pallas_kernels.recurrence.planning.config import Channel, Config, StageTiling
+from pallas_kernels.recurrence.planning.kernel import Kernel
 from pallas_kernels.recurrence.planning.matmul_tiling import TILE, MatmulTiling
 from pallas_kernels.recurrence.planning.problem import Problem, ceil_div
-from pallas_kernels.recurrence.program import Program
 from pallas_kernels.recurrence.schedules import costs
 from pallas_kernels.recurrence.schedules.persistent import PersistentSchedule, Workspace
 from pallas_kernels.simt import Machine, Shared
@@ -109,7 +109,7 @@ class BlockGroupSchedule(PersistentSchedule):
     def _open_stages(
         self,
         gpu: Machine,
-        program: Program,
+        kernel: Kernel,
         position: Position,
         weights: Buffers,
         workspace: Workspace,
@@ -135,9 +135,9 @@ class BlockGroupSchedule(PersistentSchedule):
         self._prepare_channels(gpu)
         return [
             SharedStage(
-                gpu, program, stage, tiling, Exchanges(*open_exchanges(i, tiling)), open_matmul
+                gpu, kernel, stage, tiling, Exchanges(*open_exchanges(i, tiling)), open_matmul
             )
-            for i, (stage, tiling) in enumerate(zip(program.stages, config.stages, strict=True))
+            for i, (stage, tiling) in enumerate(zip(kernel.stages, config.stages, strict=True))
         ]
 
     def _prepare_channels(self, gpu: Machine) -> None:

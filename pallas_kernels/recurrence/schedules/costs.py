@@ -88,7 +88,7 @@ def block_nanoseconds(config: Config) -> float:
     counts: dict[str, float] = {
         "elementwise work": turns * max(1, problem.operations / _LSTM_OPERATIONS),
         "stage": len(problem.stages) - 1,
-        "reductions": turns * sum(stage.reduction_words > 0 for stage in problem.stages),
+        "reductions": turns * sum(stage.reaches_every_tile for stage in problem.stages),
         "input word": rows * unit_warps * problem.input_words,
         "no idle warps": config.idle_warps == 0,
         "idle warps on all SMs": (config.idle_warps > 0) * busy_share(config),

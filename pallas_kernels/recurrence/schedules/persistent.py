@@ -21,10 +21,10 @@ from pallas_kernels.recurrence.codegen.thread_tile import (
 )
 from pallas_kernels.recurrence.codegen.time_loop import StageRunner, TimeLoop, take_steps
 from pallas_kernels.recurrence.codegen.values import Memory
-from pallas_kernels.recurrence.expression import Product
+from pallas_kernels.recurrence.ir.operations import Product
+from pallas_kernels.recurrence.planning.kernel import Kernel
 from pallas_kernels.recurrence.planning.problem import ceil_div
 from pallas_kernels.recurrence.planning.timetable import Timetable
-from pallas_kernels.recurrence.program import Program
 from pallas_kernels.recurrence.schedules.base import Arrays, Call, Schedule
 from pallas_kernels.simt import (
     WARP,
@@ -61,7 +61,7 @@ class PersistentSchedule(Schedule):
         return self._grid(self.memory.words)
 
     def launch(self, call: Call) -> Arrays:
-        program, config, in_place = call.program, self.config, call.program.in_place
+        kernel, config, in_place = call.kernel, self.config, call.kernel.in_place
 
         def body(gpu: Machine, inputs: Any, outputs: Any, updated: Any) -> None:
             (read, weights), (written, undefined), (overwritable, zeroed) = inputs, outputs, updated
@@ -78,9 +78,9 @@ class PersistentSchedule(Schedule):
             for product in config.problem.products
         }
         written = self._new_results(call)
-        written |= self._types(program, program.carries, config.problem.batch)
-        written |= self._types(program, program.totals, config.summed_rows)
-        workspace, exchanges = self._workspace(), call.steps * len(program.stages) * config.row_sets
+        written |= self._types(kernel, kernel.carries, config.problem.batch)
+        written |= self._types(kernel, kernel.totals, config.summed_rows)
+        workspace, exchanges = self._workspace(), call.steps * len(kernel.stages) * config.row_sets
         (results, _), (overwritable, _) = launch(
             body,
             dataclasses.replace(self.grid, max_polls=max_polls(exchanges)),
@@ -108,12 +108,12 @@ class PersistentSchedule(Schedule):
             for row_set in range(config.row_sets)
         ]
         step_range = StepRange(tiles[0][0], call.descending, call.steps, memory.read.get(SPANS))
-        timetable = Timetable(call.program, all_ahead=alone)
+        timetable = Timetable(call.kernel, all_ahead=alone)
         loops = [
             TimeLoop(gpu, timetable, own, step_range, memory, self.memory[f"ring {row_set}"])
             for row_set, own in enumerate(tiles)
         ]
-        stages = self._open_stages(gpu, call.program, position, weights, workspace)
+        stages = self._open_stages(gpu, call.kernel, position, weights, workspace)
         by_row_set = (
             [stages] if config.row_sets == 1 else ping_pong(gpu, cast(list[SharedStage], stages))
         )
@@ -143,7 +143,7 @@ class PersistentSchedule(Schedule):
     def _open_stages(
         self,
         gpu: Machine,
-        program: Program,
+        kernel: Kernel,
         position: Position,
         weights: Buffers,
         workspace: Workspace,

@@ -15,10 +15,11 @@ from pallas_kernels.recurrence.codegen.launches import STEP, Launch, plan_launch
 from pallas_kernels.recurrence.codegen.step_range import StepRange
 from pallas_kernels.recurrence.codegen.thread_tile import find_position, find_thread_tiles
 from pallas_kernels.recurrence.codegen.values import Memory
-from pallas_kernels.recurrence.expression import FLOAT, Node
+from pallas_kernels.recurrence.ir.nodes import Node
+from pallas_kernels.recurrence.ir.operations import FLOAT
 from pallas_kernels.recurrence.planning.config import Config
+from pallas_kernels.recurrence.planning.kernel import Kernel, Stage
 from pallas_kernels.recurrence.planning.problem import Problem, ceil_div
-from pallas_kernels.recurrence.program import Program, Stage
 from pallas_kernels.recurrence.schedules import costs
 from pallas_kernels.recurrence.schedules.base import Arrays, Call, Schedule
 from pallas_kernels.simt import WARPGROUP, Grid, Machine, launch
@@ -59,12 +60,12 @@ class StepSchedule(Schedule):
         return costs.price(self.name, launches) + costs.price(self.name, work) * fewer_sms
 
     def launch(self, call: Call) -> Arrays:
-        program, config, in_place = call.program, self.config, call.program.in_place
+        kernel, config, in_place = call.kernel, self.config, call.kernel.in_place
         batch, read = config.problem.batch, dict(call.arrays)
         kept = {new: read.pop(old) for new, old in in_place.items()}
-        undefined = self._new_results(call) | self._types(program, program.carries, batch)
+        undefined = self._new_results(call) | self._types(kernel, kernel.carries, batch)
         kept |= {name: jnp.empty(each.shape, each.dtype) for name, each in undefined.items()}
-        totals = self._types(program, program.totals, config.summed_rows)
+        totals = self._types(kernel, kernel.totals, config.summed_rows)
         kept |= {name: jnp.zeros(each.shape, each.dtype) for name, each in totals.items()}
         weights = {name: lax.collapse(array, 0, 2) for name, array in call.weights.items()}
         for product in config.problem.products:  # TF32 is fastest along both operands' last axes
@@ -78,13 +79,13 @@ class StepSchedule(Schedule):
                 step_range = StepRange(tiles[0], call.descending, call.steps)
                 planned.run(gpu, tiles, step_range, Memory(inputs | overwritable, handed | kept))
 
-            handed = self._types(program, planned.hands_over, batch)
+            handed = self._types(kernel, planned.hands_over, batch)
             handed[STEP] = jax.ShapeDtypeStruct((1,), jnp.int32)
             inputs = {**read, **given}
             handed, kept = launch(body, self.grid, inputs=inputs, outputs=handed, updated=kept)
-            return _run_stage(program, planned.stage, handed, weights), kept
+            return _run_stage(kernel, planned.stage, handed, weights), kept
 
-        first, *others = plan_launches(program)
+        first, *others = plan_launches(kernel)
 
         @jax.jit  # so that the unrolled launches are lowered once
         def take_step(_: jax.Array, state: Any) -> Any:
@@ -95,10 +96,10 @@ class StepSchedule(Schedule):
         return lax.fori_loop(0, call.steps, take_step, run(first, {}, kept), unroll=_UNROLL)[1]
 
 
-def _run_stage(program: Program, stage: Stage, handed: Arrays, weights: Arrays) -> Arrays:
+def _run_stage(kernel: Kernel, stage: Stage, handed: Arrays, weights: Arrays) -> Arrays:
     """Replaces a stage's operands by its results."""
     arrays = dict(handed)
-    for node, operands, results in stage_ports(program, stage):
+    for node, operands, results in stage_ports(kernel, stage):
         x = arrays.pop(operands.name)
         if node.operation == "product":
             arrays[results.name] = jnp.einsum(
@@ -108,15 +109,22 @@ def _run_stage(program: Program, stage: Stage, handed: Arrays, weights: Arrays) 
                 precision="highest" if node.parameter.exact else "default",
                 preferred_element_type=results.dtype,
             )
+        elif node.operation == "gather":
+            indices, sources = jnp.split(x, [kernel.columns(node.shape)], axis=-1)
+            sources = _without_padding(kernel, node.parameter, sources)
+            arrays[results.name] = jnp.take_along_axis(sources, indices, -1, mode="clip")
         else:
-            arrays[results.name] = jnp.repeat(_reduce(program, node, x)[..., None], 2, axis=-1)
+            reduced = _reduce(node, _without_padding(kernel, node.parameter, x))
+            arrays[results.name] = jnp.repeat(reduced[..., None], 2, axis=-1)
     return arrays
 
 
-def _reduce(program: Program, node: Node, x: jax.Array) -> jax.Array:
-    widths = node.parameter
-    starts = [program.columns(widths[:index]) for index in range(len(widths))]
-    x = jnp.concatenate([x[..., a : a + n] for a, n in zip(starts, widths, strict=True)], axis=-1)
+def _without_padding(kernel: Kernel, widths: tuple[int, ...], x: jax.Array) -> jax.Array:
+    starts = [kernel.columns(widths[:index]) for index in range(len(widths))]
+    return jnp.concatenate([x[..., a : a + n] for a, n in zip(starts, widths, strict=True)], -1)
+
+
+def _reduce(node: Node, x: jax.Array) -> jax.Array:
     if node.operation == "reduce_deviations":
         return jnp.square(x - x.mean(axis=-1, keepdims=True)).sum(axis=-1)
     return getattr(x, node.operation.removeprefix("reduce_"))(axis=-1).astype(x.dtype)

@@ -14,11 +14,12 @@ from pallas_kernels.recurrence.codegen.arithmetic import Share, as_pair, total
 from pallas_kernels.recurrence.codegen.row_reduction import combiner
 from pallas_kernels.recurrence.codegen.thread_tile import Buffers, Position, ThreadTile
 from pallas_kernels.recurrence.codegen.time_loop import Result, StageRunner
-from pallas_kernels.recurrence.expression import Node, Product
+from pallas_kernels.recurrence.ir.nodes import Node
+from pallas_kernels.recurrence.ir.operations import Product
 from pallas_kernels.recurrence.planning.config import Config
+from pallas_kernels.recurrence.planning.kernel import Kernel, Stage
 from pallas_kernels.recurrence.planning.matmul_tiling import PAIRS, TILE
 from pallas_kernels.recurrence.planning.problem import Problem, ceil_div
-from pallas_kernels.recurrence.program import Program, Stage
 from pallas_kernels.recurrence.schedules.persistent import PersistentSchedule, Workspace
 from pallas_kernels.simt import WARP, WARPGROUP, Machine, Value
 
@@ -48,7 +49,7 @@ class ThreadSchedule(PersistentSchedule):
         weights = sum(4 * len(each.inner) * len(each.outer) for each in problem.products)
         has_whole_rows = problem.width <= 2 and self.config.blocks == self.config.tile_pairs == 1
         alone = not problem.mixes_units or (has_whole_rows and weights <= _MOST_WEIGHTS)
-        return alone and super().fits()
+        return alone and not any(stage.gathered for stage in problem.stages) and super().fits()
 
     def nanoseconds(self) -> float:
         """Where it fits, nothing is faster."""
@@ -60,22 +61,22 @@ class ThreadSchedule(PersistentSchedule):
     def _open_stages(
         self,
         gpu: Machine,
-        program: Program,
+        kernel: Kernel,
         position: Position,
         weights: Buffers,
         workspace: Workspace,
     ) -> list[StageRunner]:
         row = position.weight_set * self.config.problem.heads + position.head
-        return [ThreadStage(gpu, program, stage, weights, row) for stage in program.stages]
+        return [ThreadStage(gpu, kernel, stage, weights, row) for stage in kernel.stages]
 
 
 class ThreadStage:
     """A `StageRunner` in which what is sent stays in the sender's registers."""
 
     def __init__(
-        self, gpu: Machine, program: Program, stage: Stage, weights: Buffers, row: Value
+        self, gpu: Machine, kernel: Kernel, stage: Stage, weights: Buffers, row: Value
     ) -> None:
-        self.gpu, self.program, self.stage = gpu, program, stage
+        self.gpu, self.kernel, self.stage = gpu, kernel, stage
         self.weights: dict[Node, list[list[Value]]] = {}  # from inner unit to outer unit
         for node in stage.products:
             product = node.parameter
@@ -108,7 +109,7 @@ class ThreadStage:
 
         for node, weights in self.weights.items():
             xs = real_units(node, node.parameter.inner)
-            for result in self.program.results_of[node]:
+            for result in self.kernel.results_of[node]:
                 columns = range(2 * result.parameter, 2 * result.parameter + 2)
                 values[result] = [
                     total([x * weights[i][j] for i, x in xs.items()]) for j in columns

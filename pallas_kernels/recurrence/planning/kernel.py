@@ -1,25 +1,20 @@
-"""A pass over time as a program: arrays to read and write, and stages between which threads meet.
+"""The program of one kernel, and how its step falls into stages.
 
-The forward pass and the backward pass are both such programs, and one kernel runs either. A step
+The forward pass and the backward pass are both such programs, and one loop runs either. A step
 alternates between elementwise work, which each thread does for its own units, and *stages*, in
-which the threads of a row exchange their values for products and reductions.
+which the threads of a row exchange their values for products, reductions and gathers.
 """
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Set as AbstractSet
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
-
-from pallas_kernels.recurrence.expression import (
-    REDUCTIONS,
-    Node,
-    ancestors,
-    dependents,
-    deviations_of,
-    frontier,
-)
+from pallas_kernels.recurrence.ir.graph import ancestors, dependents, frontier
+from pallas_kernels.recurrence.ir.nodes import Node, deviations_of
+from pallas_kernels.recurrence.ir.operations import REDUCTIONS
+from pallas_kernels.recurrence.ir.program import Port, Program, nodes_of
 
 _ALIGN_FROM = 128
 
@@ -31,24 +26,6 @@ def padded_width(width: int, alignment: int) -> int:
     """
     pairs = max(2, width + width % 2)
     return pairs if pairs < _ALIGN_FROM else pairs + -pairs % alignment
-
-
-@dataclasses.dataclass(frozen=True)
-class Port:
-    """An array in global memory, whose last axis has these slices for each side in turn.
-
-    A *side* is one direction of one head. With `heads_first`, the array is `[heads, B, ...]`
-    instead. Integers and booleans are stored as int32.
-    """
-
-    name: str
-    dtype: np.dtype
-    widths: tuple[int, ...]
-    nodes: tuple[Node, ...]
-    heads_first: bool = False
-
-    def with_nodes(self, nodes: Iterable[Node]) -> "Port":
-        return dataclasses.replace(self, nodes=tuple(nodes))
 
 
 class Slot(NamedTuple):
@@ -75,23 +52,24 @@ def slots(ports: Iterable[Port]) -> list[Slot]:
     return [Slot(port, position) for port in ports for position in range(len(port.nodes))]
 
 
-def nodes_of(ports: Iterable[Port]) -> list[Node]:
-    return [node for port in ports for node in port.nodes]
-
-
 class Stage(NamedTuple):
-    """The products and the reductions that share one meeting of the threads."""
+    """The products, the reductions and the gathers that share one meeting of the threads."""
 
     products: list[Node]
     reductions: list[Node]
+    gathers: list[Node]
+
+    @property
+    def nodes(self) -> list[Node]:
+        return self.products + self.reductions + self.gathers
 
     @property
     def operands(self) -> list[Node]:
-        return [each for node in self.products + self.reductions for each in node.operands]
+        return [each for node in self.nodes for each in node.operands]
 
     @property
     def implied_sums(self) -> dict[Node, Node]:
-        """For some spreads, the sum of the same units, which comes with it at no cost."""
+        """A variance reduction also yields its mean, so that sum needs no exchange of its own."""
         sums = [node for node in self.reductions if node.operation == "reduce_sum"]
         return {deviations_of(n): n for n in sums if deviations_of(n) in self.reductions}
 
@@ -99,57 +77,59 @@ class Stage(NamedTuple):
     def sent_reductions(self) -> list[Node]:
         return [node for node in self.reductions if node not in self.implied_sums.values()]
 
+    @property
+    def gathered(self) -> list[tuple[Node, int]]:
+        """The distinct slices that the gathers read, with their widths."""
+        sources = (zip(node.operands[1:], node.parameter, strict=True) for node in self.gathers)
+        return list(dict.fromkeys(pair for pairs in sources for pair in pairs))
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Program:
-    """One pass. Each set of weights has `B` rows.
+
+class Numerics(NamedTuple):
+    """How a kernel computes.
 
     Attributes:
-        backward: Whether it is the backward pass.
-        vectors: `[1, ...]` for each set of weights, read once.
-        rows: `[B, ...]`, read once.
-        streams: `[B, T, ...]`, read a step at a time.
-        carries: `[B, ...]`, what a step starts from. One that is given no array starts from zeros.
-        next_carries: What it leaves for the next step, and the last for the caller.
-        results: `[B, T, ...]`, written a step at a time.
-        totals: Summed over the steps, and over some of the rows. The caller sums over the rest.
-        overwritable: The names of the streams that the caller has no more use for.
-        alignment: The number of elements in 16 bytes, of the narrowest type that XLA multiplies.
         precise_math: Whether tanh and the sigmoid have float32's relative accuracy.
         branches: Whether the step or its derivative jumps. If so, the backward pass must compute
             the forward pass's values again to the last bit, so as to take the same branches.
+        alignment: The number of elements in 16 bytes, of the narrowest type that XLA multiplies.
+    """
+
+    precise_math: bool
+    branches: bool
+    alignment: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Kernel(Program):
+    """One pass over time, on slices.
+
+    For each set of weights, its constants are `[1, ...]`, its row constants and carries `[B, ...]`,
+    and its streams and results `[B, T, ...]`. Booleans are stored as int32.
+
+    Attributes:
+        overwritable: The names of the streams that the caller has no more use for.
+        aliases: Results that aren't written, as the result of the same name has their values.
     """
 
     backward: bool
-    vectors: Sequence[Port]
-    rows: Sequence[Port]
-    streams: Sequence[Port]
-    carries: Sequence[Port]
-    next_carries: Sequence[Port]
-    results: Sequence[Port]
-    totals: Sequence[Port]
-    overwritable: frozenset[str]
-    alignment: int
-    precise_math: bool
-    branches: bool
+    numerics: Numerics
+    overwritable: AbstractSet[str] = frozenset()
+    aliases: Sequence[Port] = ()
+
+    @property
+    def cotangents(self) -> list[Port]:
+        """All that a backward kernel gives."""
+        return [*self.carries, *self.results, *self.aliases, *self.totals]
 
     def columns(self, widths: Iterable[int]) -> int:
-        """The columns that slices of these widths take, for one side."""
-        return sum(padded_width(width, self.alignment) for width in widths)
-
-    @cached_property
-    def outputs(self) -> list[Node]:
-        return nodes_of([*self.next_carries, *self.results, *self.totals])
-
-    @cached_property
-    def nodes(self) -> list[Node]:
-        return ancestors(self.outputs)
+        """The columns that slices of these widths take, for one head."""
+        return sum(padded_width(width, self.numerics.alignment) for width in widths)
 
     @cached_property
     def inputs(self) -> dict[Node, Slot]:
-        """Where each node comes from that is read from a vector, a row or a stream."""
+        """Where each node comes from that is read from a constant or a stream."""
         used = set(self.nodes)
-        given = slots([*self.vectors, *self.rows, *self.streams])
+        given = slots([*self.constants, *self.row_constants, *self.streams])
         return {slot.node: slot for slot in given if slot.node in used}
 
     @cached_property
@@ -171,7 +151,7 @@ class Program:
     @cached_property
     def reproducible(self) -> set[Node]:
         """The nodes that both passes may compute."""
-        if not self.branches:
+        if not self.numerics.branches:
             return set()
         return set(self.nodes) - self.recurrent if self.backward else set(self.nodes)
 
@@ -182,7 +162,7 @@ class Program:
         A stage is as late as it can be. But a reduction that could wait joins the first that can't,
         as reductions cost little more together than alone.
         """
-        depths = stage_depths(self.nodes)
+        depths = _stage_depths(self.nodes)
         latest = dict.fromkeys(self.nodes, max(depths.values()))
         for node in reversed(self.nodes):
             for operand in node.operands:
@@ -199,11 +179,12 @@ class Program:
     @cached_property
     def stages(self) -> list[Stage]:
         """There is at least one, though it may be empty."""
-        stages = [Stage([], []) for _ in range(max(1, *self.levels.values()))]
+        stages = [Stage([], [], []) for _ in range(max([1, *self.levels.values()]))]
         for node in self.nodes:
             if node.mixes_units:
                 stage = stages[self.levels[node] - 1]
-                (stage.reductions if node.operation in REDUCTIONS else stage.products).append(node)
+                kinds = {"product": stage.products, "gather": stage.gathers}
+                kinds.get(node.operation, stage.reductions).append(node)
         return stages
 
     @cached_property
@@ -225,7 +206,7 @@ class Program:
         for result in self.results:
             for stream in self.streams:
                 if (
-                    stream.name in self.overwritable.difference(found.values())
+                    stream.name in self.overwritable - {*found.values()}
                     and (stream.dtype, stream.widths) == (result.dtype, result.widths)
                     and all(map(self._replaces, result.nodes, stream.nodes))
                 ):
@@ -236,7 +217,7 @@ class Program:
         return read not in self.inputs or read in ancestors([written])
 
 
-def stage_depths(nodes: Iterable[Node]) -> dict[Node, int]:
+def _stage_depths(nodes: Iterable[Node]) -> dict[Node, int]:
     """The fewest stages that each node must wait for. `nodes` are in `ancestors`' order."""
     depths: dict[Node, int] = {}
     for node in nodes:

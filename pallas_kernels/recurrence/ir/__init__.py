@@ -1,0 +1,1 @@
+"""The compiler's one intermediate representation: a `Program`, whose body is a graph of `Node`s."""

@@ -1,0 +1,399 @@
+"""Cuts a row's flat arrays into slices, so that no move is left.
+
+A thread holds the same units of every slice. So an LSTM's `[4·H]` must become four slices of H,
+however its gates are laid out, for one thread to have all four gates of a unit.
+
+The work goes backwards from whatever is written. To compute some entries of an array, an
+elementwise operation needs the same entries of its operands, and a move needs those at its index
+map. That ends at an input, of which any entries can be loaded, or at a *held* array: a carry or a
+product, which has one partition into slices. If the wanted entries are only a part of such a slice,
+it is cut. If they lie in several, what is written is cut instead. This repeats until nothing is.
+
+After `jnp.roll`, each unit needs its neighbour, so the cutting would go on until one thread owned
+the whole row. Such a move becomes a *gather*: the threads of a row exchange their entries.
+"""
+
+import collections
+import dataclasses
+import itertools
+import math
+from collections.abc import Generator, Sequence
+from typing import Any
+
+import numpy as np
+
+from pallas_kernels.recurrence.frontend.lowerings import FEW
+from pallas_kernels.recurrence.ir.graph import ancestors, users
+from pallas_kernels.recurrence.ir.index_maps import (
+    IndexMap,
+    NotAffineError,
+    compose,
+    cut,
+    locate,
+    row_major,
+    run,
+    strided,
+)
+from pallas_kernels.recurrence.ir.nodes import (
+    Node,
+    convert,
+    elementwise,
+    make_input,
+    make_node,
+    multiply,
+    reduce,
+)
+from pallas_kernels.recurrence.ir.operations import (
+    BOOL,
+    FLOAT,
+    INTEGER,
+    MOVES,
+    REDUCTIONS,
+    ROW,
+    MatrixLayout,
+    NotFusableError,
+    Product,
+)
+from pallas_kernels.recurrence.ir.program import (
+    OUTPUTS,
+    Port,
+    Program,
+    nodes_of,
+    product_name,
+)
+
+# A kernel holds a copy of the step and its derivative for each unit that a thread owns.
+MAX_OPERATIONS = 3000
+# How often one held array may be cut, and the cuts in all that need no search for fewer.
+_MOST_CUTS = {"input": 24, "matmul": 96}
+_FEW_CUTS = 16
+# In operations: an exchange among a row's threads, and one more gather in it.
+_EXCHANGE_COST, _GATHER_COST = 64, 12
+_MOST_ATTEMPTS = 40
+_FIRST = run(0, 1)
+
+Slices = dict[IndexMap, Node]  # some of an array's slices, by their entries
+Request = tuple[Node, IndexMap]
+
+
+def cut_into_slices(program: Program) -> Program:
+    """The program on slices, with as few gathers as are easily found.
+
+    Raises:
+        NotFusableError: If it is too long.
+    """
+    plain = _attempt(program, set())
+    if plain and plain.cuts.total() <= _FEW_CUTS:
+        return plain.sliced
+    if not (found := list(filter(None, [plain, _with_few_gathers(program)]))):
+        raise NotFusableError(f"takes over {MAX_OPERATIONS} operations, the kernel's limit")
+    return min(found, key=lambda x: len(x.sliced.nodes) + _EXCHANGE_COST * len(x.gathered)).sliced
+
+
+def _with_few_gathers(program: Program) -> "_Slicer | None":
+    """Makes a gather of every chain of moves, and then finds by bisection which need none."""
+    readers, outputs = users(program.nodes), set(program.outputs)
+    moves = [
+        node
+        for node in program.nodes
+        if node.operation in MOVES
+        and (node in outputs or any(reader.operation not in MOVES for reader in readers[node]))
+    ]
+    if not (best := _attempt(program, set(moves))):
+        return None
+    groups = [moves]
+    for group in itertools.islice(groups, _MOST_ATTEMPTS):  # the list grows
+        other = _attempt(program, best.gathered - set(group))
+        saving = min(_GATHER_COST * len(group), _EXCHANGE_COST)
+        if other and len(other.sliced.nodes) < len(best.sliced.nodes) + saving:
+            best = other
+        elif half := len(group) // 2:
+            groups += [group[:half], group[half:]]
+    return best
+
+
+def _attempt(program: Program, gathered: set[Node]) -> "_Slicer | None":
+    try:
+        return _Slicer(program, gathered)
+    except (_TooManySlicesError, NotAffineError):
+        return None
+
+
+class _TooManySlicesError(Exception):
+    """With more gathers there may be fewer."""
+
+
+class _CutError(Exception):
+    """The wanted entries make no single slice. These parts of them may."""
+
+    def __init__(self, parts: Sequence[IndexMap]) -> None:
+        self.parts = parts
+
+
+@dataclasses.dataclass(frozen=True)
+class GatherIndices:
+    """A constant that the host makes: where a gather finds each of some entries of a move.
+
+    Attributes:
+        sources: The arrays that are moved, with the entries of each of their slices. An index
+            counts through all these slices.
+    """
+
+    move: Node
+    entries: IndexMap
+    sources: tuple[tuple[Node, tuple[IndexMap, ...]], ...]
+
+    def make(self) -> np.ndarray:
+        indices, count = {}, 0
+        for source, maps in self.sources:
+            indices[source] = np.empty(source.size, np.int32)
+            for each in maps:
+                indices[source][each.positions()] = count + np.arange(each.size)
+                count += each.size
+        for node in ancestors([self.move], indices):
+            first, *_ = operands = [indices[operand] for operand in node.operands]
+            if node.operation == "view":
+                indices[node] = first[node.parameter.positions()]
+                continue
+            indices[node] = np.empty(node.size, np.int32)
+            for region, operand in reversed(list(zip(node.parameter, operands, strict=True))):
+                indices[node][... if region is None else region.positions()] = operand
+        return indices[self.move][self.entries.positions()]
+
+
+class _Slicer:
+    """One attempt, in which the `gathered` moves are gathers. Its result is `sliced`."""
+
+    def __init__(self, program: Program, gathered: set[Node]) -> None:
+        self.program, self.gathered = program, gathered
+        held = nodes_of(program.carries) + [n for n in program.nodes if n.operation == "matmul"]
+        self.partitions = {node: [run(0, node.size)] for node in held}
+        self.cuts = collections.Counter[Node]()
+        self.projected = {port.node for port in program.streams if port.matrix}
+
+        cuts = None
+        while cuts != (cuts := self.cuts.total()):
+            self.sliced = self._slice_program()
+        if len(self.sliced.nodes) > MAX_OPERATIONS:
+            raise _TooManySlicesError
+
+    def _slice_program(self) -> Program:
+        """It is right only if no held array was cut meanwhile."""
+        program = self.program
+        self.done: dict[Request, Node] = {}
+        self.loads: dict[Node, Slices] = {}
+        self.indices: list[Node] = []
+        self.operands: dict[Node, dict[Node, Slices]] = {}  # of the nodes at which threads meet
+        for node in program.nodes:
+            self.operands[node] = {x: self._cover(x, size) for x, size in self._sources(node)}
+
+        carried = zip(program.carries, program.next_carries, strict=True)
+        next_carries = [_port(new, self._cover(new.node, carry=old.node)) for old, new in carried]
+        written = program.map_ports(
+            lambda port: _port(port, self._cover(port.node, math.prod(port.shape))), OUTPUTS[1:]
+        )
+
+        def loaded(ports: Sequence[Port]) -> list[Port]:
+            found = [
+                _port(port, self.loads[port.node]) for port in ports if port.node in self.loads
+            ]
+            return [port.replace(widths=tuple(x.width for x in port.nodes)) for port in found]
+
+        def held(port: Port) -> Port:
+            return _port(port, {x: self._held(port.node, x) for x in self.partitions[port.node]})
+
+        matrices = {x: x.operands[1].parameter for x in self.partitions if self._is_projection(x)}
+        projections = [held(Port.of(product_name(m), x, matrix=m)) for x, m in matrices.items()]
+        indices = [
+            Port(f"indices {index}", INTEGER, (node,), widths=node.shape)
+            for index, node in enumerate(dict.fromkeys(self.indices))
+        ]
+        return written.replace(
+            matrices=[],
+            constants=loaded(program.constants) + indices,
+            row_constants=loaded(program.row_constants),
+            streams=projections + loaded(program.streams),
+            carries=list(map(held, program.carries)),
+            next_carries=next_carries,
+        )
+
+    def _sources(self, node: Node) -> list[tuple[Node, int]]:
+        """What threads send if they meet at this node, each with its size."""
+        if node in self.gathered:
+            chain = [node]
+            for move in chain:  # the list grows
+                chain += [x for x in move.operands if move.operation in MOVES and x not in chain]
+            return [(x, x.size) for x in chain if x.operation not in MOVES]
+        if node.operation == "matmul" and not self._is_projection(node):
+            return [(node.operands[0], block_count(node) * block_shape(node)[0])]
+        return [(node.operands[0], node.parameter[0])] if node.operation in REDUCTIONS else []
+
+    def _is_projection(self, node: Node) -> bool:
+        if node.operation != "matmul" or node.operands[0] not in self.projected:
+            return False
+        if block_count(node) > 1:
+            raise NotFusableError("projects several parts of a row")
+        return True
+
+    def _cover(self, node: Node, size: int = 0, carry: Node | None = None) -> Slices:
+        """All of an array, as slices. If it is the next value of a carry, they are the carry's."""
+        pending, slices = list(self.partitions[carry]) if carry else [run(0, size)], {}
+        while pending:
+            entries = pending.pop()
+            if carry and entries not in self.partitions[carry]:
+                continue
+            try:
+                slices[entries] = self._slice(node, entries)
+            except _CutError as error:
+                parts = [compose(entries, part) for part in error.parts]
+                pending += parts
+                if carry and entries in self.partitions[carry]:
+                    self._replace(carry, entries, parts)
+            if len(self.done) + len(pending) > 8 * MAX_OPERATIONS:
+                raise _TooManySlicesError
+        return dict(sorted(slices.items(), key=lambda item: item[0].extent.start))
+
+    def _slice(self, node: Node, entries: IndexMap) -> Node:
+        """The slice with some entries of an array. This runs `_visit` without recursion."""
+        answer = None
+        visits: list[tuple[Request, Generator[Request, Any, Node]]] = []
+        request: Request | None = node, entries
+        while request or visits:
+            if request:
+                request = request if request[0].shape else (request[0], _FIRST)
+                if (answer := self.done.get(request)) is None:
+                    visits.append((request, self._visit(*request)))
+                request = None
+                continue
+            try:
+                request = visits[-1][1].send(answer)
+            except StopIteration as returned:
+                answer = self.done[visits.pop()[0]] = returned.value
+        assert answer is not None
+        return answer
+
+    def _visit(self, node: Node, entries: IndexMap) -> Generator[Request, Node, Node]:
+        """Yields the entries that it needs of other arrays, and is sent their slices."""
+        if node in self.gathered:
+            return self._gather(node, entries)
+        if node in self.partitions:
+            return self._read_held(node, entries)
+        match node.operation:
+            case "constant":
+                return node
+            case "input":
+                return self._load(node, entries)
+            case "view":
+                return (yield node.operands[0], compose(node.parameter, entries))
+            case "place":
+                for region, operand in zip(node.parameter, node.operands, strict=True):
+                    if region is None or _lies_in(entries, region):
+                        return (yield operand, locate(entries, region) if region else entries)
+            case reduction if reduction in REDUCTIONS:
+                [terms] = self.operands[node].values()
+                return reduce(reduction, list(terms.values()), _widths(terms))
+        operands = []
+        for operand in node.operands:
+            operands.append((yield operand, entries))
+        return elementwise(node.operation, node.dtype, operands, node.parameter)
+
+    def _load(self, node: Node, entries: IndexMap) -> Node:
+        """Every thread of a row can load the same entry for itself."""
+        width = entries.size if any(entries.strides) else ROW
+        entries = entries if width else run(entries.offset, 1)
+        loaded = make_input((node.parameter, entries), width, node.dtype)
+        return self.loads.setdefault(node, {}).setdefault(entries, loaded)
+
+    # Held arrays
+
+    def _read_held(self, node: Node, entries: IndexMap) -> Node:
+        if 0 in entries.strides:
+            return self._read_broadcast(node, entries)
+        piece = next(piece for piece in self.partitions[node] if _lies_in(entries, piece))
+        if entries != piece:
+            _, others = cut(run(0, piece.size), locate(entries, piece))
+            self._replace(node, piece, [entries, *(compose(piece, each) for each in others)])
+        return self._held(node, entries)
+
+    def _read_broadcast(self, node: Node, entries: IndexMap) -> Node:
+        """A few copies of an entry stay in its thread. For more, the whole row is given it."""
+        distinct = math.prod(size for size, stride in entries.axes if stride)
+        copies = entries.size // distinct
+        if distinct == 1 and copies > 2:
+            return _shared(self._read_held(node, run(entries.offset, 1)))
+        if min(copies, distinct) > FEW:
+            raise NotAffineError
+        axis = next(i for i, n in enumerate(entries.strides) if (n == 0) == (copies <= FEW))
+        sizes, strides = list(entries.sizes), row_major(entries.sizes)
+        count, sizes[axis] = sizes[axis], 1
+        raise _CutError([strided(i * strides[axis], sizes, strides) for i in range(count)])
+
+    def _held(self, node: Node, entries: IndexMap) -> Node:
+        """One of a held array's slices."""
+        if node.operation == "input":
+            return make_input((node.parameter, entries), entries.size, node.dtype)
+        matrix, matmul = node.operands[1].parameter, node.parameter
+        if self._is_projection(node):
+            return make_input((product_name(matrix), entries), entries.size)
+        [inner], outer = self.operands[node].values(), tuple(self.partitions[node])
+        layout = MatrixLayout(matrix, block_count(node), matmul.block, tuple(inner), outer)
+        name = matrix if matmul.block is None else f"block {matmul.block} of {matrix}"
+        types = matmul.dtype, matmul.exact, matmul.transposed
+        product = Product(name, _widths(inner), _widths(outer), *types, layout)
+        return multiply(product, list(inner.values()))[outer.index(entries)]
+
+    def _replace(self, node: Node, piece: IndexMap, parts: Sequence[IndexMap]) -> None:
+        pieces = [*(each for each in self.partitions[node] if each != piece), *parts]
+        self.partitions[node] = sorted(pieces, key=lambda each: each.extent.start)
+        self.cuts[node] += 1
+        if self.cuts[node] > _MOST_CUTS[node.operation]:
+            raise _TooManySlicesError
+
+    def _gather(self, move: Node, entries: IndexMap) -> Node:
+        sources = self.operands[move]
+        indices = GatherIndices(move, entries, tuple((x, tuple(sources[x])) for x in sources))
+        self.indices.append(make_input(indices, entries.size, INTEGER))
+        words = [_as_type(x, INTEGER) for slices in sources.values() for x in slices.values()]
+        widths = _widths([each for slices in sources.values() for each in slices])
+        gather = make_node("gather", INTEGER, (entries.size,), [self.indices[-1], *words], widths)
+        return _as_type(gather, move.dtype)
+
+
+def _lies_in(entries: IndexMap, region: IndexMap) -> bool:
+    """Whether all of the entries do, or none. If just some do, it asks for a cut."""
+    inside, outside = cut(entries, region)
+    if inside and outside:
+        raise _CutError([inside, *outside])
+    return inside is not None
+
+
+def _shared(entry: Node) -> Node:
+    """A slice of one unit as a number that the whole row has: a sum of one term."""
+    term = convert(entry, INTEGER) if entry.dtype == BOOL else entry
+    return convert(reduce("reduce_sum", [term], [1]), entry.dtype)
+
+
+def _as_type(node: Node, dtype: np.dtype) -> Node:
+    """A gather moves words, whatever they hold."""
+    if {node.dtype, dtype} == {FLOAT, INTEGER}:
+        return elementwise("bitcast_convert_type", dtype, [node])
+    return convert(node, dtype)
+
+
+def block_shape(matmul: Node) -> tuple[int, ...]:
+    """The entries that go into one block of a matmul, and those that come out."""
+    return matmul.operands[1].shape[-2:][:: -1 if matmul.parameter.transposed else 1]
+
+
+def block_count(matmul: Node) -> int:
+    return matmul.size // block_shape(matmul)[1]
+
+
+def _widths(maps: Sequence[IndexMap] | Slices) -> tuple[int, ...]:
+    return tuple(each.size for each in maps)
+
+
+def _port(port: Port, slices: Slices) -> Port:
+    maps = sorted(slices, key=lambda each: (each.extent.start, each))
+    nodes = tuple(slices[each] for each in maps)
+    return port.replace(nodes=nodes, maps=tuple(maps), widths=_widths(maps))
