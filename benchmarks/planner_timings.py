@@ -82,11 +82,11 @@ def traced(half: Pass) -> tuple[Problem, Call]:
 
     class Recorder(StepSchedule):
         def launch(self, call: Call) -> Arrays:
-            problem, program = self.config.problem, call.program
+            problem, kernel = self.config.problem, call.kernel
             arrays, weights = jax.tree.map(_type, (call.arrays, call.weights))
             found[problem.backward] = problem, call._replace(arrays=arrays, weights=weights)
-            results = self._types(program, program.results, problem.batch, STEPS)
-            results |= self._types(program, [*program.carries, *program.totals], problem.batch)
+            results = self._types(kernel, kernel.results, problem.batch, STEPS)
+            results |= self._types(kernel, [*kernel.carries, *kernel.totals], problem.batch)
             return jax.tree.map(jnp.zeros_like, results)
 
     def train(xs: jax.Array) -> Any:
@@ -147,7 +147,7 @@ def job(row: tuple[Any, ...]) -> Measure:
     def launch() -> jax.Array:
         arrays, weights = jax.tree.map(_filled, (call.arrays, call.weights))
         results = schedule.launch(call._replace(arrays=arrays, weights=weights))
-        return jnp.abs(results[call.program.results[0].name].astype(jnp.float32)).mean()
+        return jnp.abs(results[call.kernel.results[0].name].astype(jnp.float32)).mean()
 
     # The profiler doesn't see into a CUDA graph, so only the step schedule's loop may become one.
     options = {"xla_gpu_graph_min_graph_size": 1000, "xla_gpu_autotune_level": 0}

@@ -87,9 +87,9 @@ def test_a_built_in_cell_that_is_not_gated_warns_too(pretend, cell):
         trace_run(cell)
 
 
-def test_a_layer_that_never_has_a_kernel_gets_no_warning(pretend):
+def test_scan_that_is_chosen_for_its_speed_gets_no_warning(pretend):
     pretend()
-    assert choose(None, "it is no GatedCell", expects_kernel=False) == "scan"
+    assert choose(None, "scan is faster", expects_kernel=False) == "scan"
 
 
 @pytest.mark.parametrize("by_name", [True, False])
