@@ -12,7 +12,7 @@ import jrnn
 from jrnn import __main__ as command
 from jrnn import _self_check
 from jrnn._self_check._cases import UNROLLED
-from pallas_kernels import transducer
+from pallas_kernels import simulate, transducer
 from pallas_kernels.ctc import alignment
 from pallas_kernels.recurrence import schedules
 from pallas_kernels.recurrence.codegen.matmul import TensorCoreMatmul
@@ -50,13 +50,14 @@ def test_it_checks_each_schedule_that_the_gpu_has(main, kernels):
 
 
 @pytest.mark.slow
-def test_a_wrong_mask_fails_one_of_its_random_problems(main, kernels, monkeypatch):
+def test_a_wrong_mask_fails_one_of_its_random_problems(main, monkeypatch):
     monkeypatch.setattr(Recorder, "opaque", lambda self, mask: jnp.int32(3) + 0 * self.thread)
     monkeypatch.setattr(_self_check, "SCHEDULES", [])
     monkeypatch.setattr(_self_check, "CASES", UNROLLED[-1:])
     jax.clear_caches()  # of traces with the right masks
     try:
-        status, output = main()
+        with simulate():
+            status, output = main()
     finally:
         jax.clear_caches()
     assert status == 1

@@ -85,7 +85,9 @@ class DrawnCell(TraceCell):
         value = first
         for function, operand in self.steps:
             value = function(value, operands[operand])
-        return TraceState(trace=0.5 * state.trace + jnp.sin(value), h=jnp.tanh(value + second))
+        # The gain always counts. A gradient that cancels to zero would have no relative error.
+        trace = 0.5 * state.trace + jnp.sin(value + 0.25 * unit_params["gain"])
+        return TraceState(trace=trace, h=jnp.tanh(value + second))
 
 
 def draw_cell(seed, *groups):

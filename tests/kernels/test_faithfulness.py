@@ -64,7 +64,8 @@ def check(
     with default_promotion():
         found = results(functools.partial(jrnn.run, cell, implementation=implementation))
         with jax.default_matmul_precision("highest"):
-            assert_close(found, results(on_scan), limit or 3 * tolerance())
+            expected = results(on_scan)
+    assert_close(found, expected, limit or 3 * tolerance())
 
 
 def total(p, h, x):
