@@ -37,7 +37,7 @@ test-peers: $(VENVS)/peers/ready ## compare with PyTorch, Keras and onnxruntime
 	$(pytest) tests/peers $(ARGS)
 
 gate: $(VENVS)/test/ready ## check random layers and steps on a GPU, after any change to a kernel
-	$(pytest) --gpu tests/kernels/test_gate.py $(ARGS)
+	$(pytest) --gpu tests/kernels/test_gate.py tests/loops $(ARGS)
 
 test-gpu: $(VENVS)/test/ready ## run the tests on a GPU, and fail without one
 	$(pytest) --gpu $(ARGS)

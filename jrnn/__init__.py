@@ -30,6 +30,7 @@ from jrnn.ctc import (
     edit_distance,
 )
 from jrnn.decoding import CTCDecoder, Hypotheses, ctc_beam_search, ctc_greedy_decode
+from jrnn.loops import fuse, scan
 from jrnn.recurrence import Bidirectional, Stack, run
 from jrnn.transducer import RNNTDecoder, rnnt_joint_loss, rnnt_loss
 
@@ -64,9 +65,11 @@ __all__ = [
     "ctc_loss",
     "edit_distance",
     "explain",
+    "fuse",
     "rnnt_joint_loss",
     "rnnt_loss",
     "run",
+    "scan",
 ]
 
 

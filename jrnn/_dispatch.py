@@ -8,15 +8,19 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
-import numpy as np
 
 from jrnn import _checks, _platform
 from jrnn._errors import FallbackWarning, UnsupportedError
+from jrnn._pytrees import call_as_pytree, split_arrays
 from pallas_kernels import simulating, target
 
 Implementation = Literal["scan", "pallas"]
 
 _VARIABLE = "JRNN_IMPLEMENTATION"  # in the environment: what implementation=None means
+
+
+class NoFallback(str):
+    """A reason to take scan that needs neither a warning nor an error, such as its speed."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,8 +29,8 @@ class Decision:
 
     Attributes:
         operation: The function's name, such as `"run"` or `"ctc_loss"`.
-        layer: The layer being run, or None for a loss.
-        shape: The shape of the inputs or the logits.
+        layer: The layer being run, the step of a scan, or None for a loss.
+        shape: The shape of the inputs or the logits. For a scan, T and its largest carry's shape.
         implementation: `"scan"` or `"pallas"`.
         reason: Why, in words.
     """
@@ -46,7 +50,7 @@ class Decisions(list[Decision]):
     """A list of decisions that prints one a line."""
 
     def __str__(self) -> str:
-        return "\n".join(map(str, self)) or "no call to jrnn.run, to a loss or to jrnn.ctc_align"
+        return "\n".join(map(str, self)) or "no call to jrnn.run, to a scan, a loss or an alignment"
 
 
 class _Report:
@@ -60,15 +64,25 @@ _report = jax.make_user_context(default_value=None)
 _filters_when_warned: dict[str, object] = {}
 
 
-def choose(
+def choose(operation: str, **call: Any) -> Implementation:
+    """`decide`. But inside `explain` nothing will run, and scan can be traced on any machine."""
+    decision = decide(operation, **call)
+    return "scan" if explaining() else decision.implementation
+
+
+def explaining() -> bool:
+    return _report.value is not None
+
+
+def decide(
     operation: str,
     *,
     layer: Any,
     shape: tuple[int, ...],
     requested: str | None,
     reason: Callable[[], str | None],
-    expects_kernel: bool = True,
-) -> Implementation:
+    schedules: Callable[[], str] | None = None,
+) -> Decision:
     """Picks the implementation of one call, and tells the user of a slow path.
 
     Args:
@@ -78,17 +92,21 @@ def choose(
         requested: The user's `implementation` argument.
         reason: Says why the kernel can't take this call, or returns None if it can. It is asked
             only where kernels run.
-        expects_kernel: False where scan is chosen for its speed.
+        schedules: Says how the kernels would run the call. Only `explain` asks.
     """
     decision = _decide(operation, layer, tuple(shape), requested, reason)
     if (report := _report.value) is not None:
+        if schedules and decision.implementation == "pallas":
+            with target.pin_target(target.assumed_target() or target.current_target()):
+                decision = dataclasses.replace(decision, reason=f"{decision.reason}: {schedules()}")
         if decision not in report.decisions:
             report.decisions.append(decision)
-        return "scan"  # nothing will run, and scan can be traced on any machine
-    passed_over = decision.implementation == "scan" and not (requested or default_implementation())
-    if passed_over and expects_kernel and (simulating() or _platform.on_gpu()):
+        return decision
+    passed_over = decision.implementation == "scan" and may_choose_by_speed(requested)
+    is_fallback = passed_over and not isinstance(decision.reason, NoFallback)
+    if is_fallback and (simulating() or _platform.on_gpu()):
         warn_of_fallback(_subject(operation, layer), decision.reason)
-    return decision.implementation
+    return decision
 
 
 def default_implementation() -> str | None:
@@ -97,6 +115,11 @@ def default_implementation() -> str | None:
     if name not in (None, "scan", "pallas"):
         raise ValueError(f"{_VARIABLE} is {name!r}. Set it to scan or pallas, or unset it.")
     return name
+
+
+def may_choose_by_speed(requested: str | None) -> bool:
+    """Whether the user has left the implementation to jrnn."""
+    return not (requested or default_implementation())
 
 
 def warn_of_fallback(subject: str, reason: str) -> None:
@@ -115,7 +138,7 @@ def symbolic_reason(*shapes: tuple[int, ...]) -> str | None:
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Decisions:
-    """Tells which implementation each `run`, loss and alignment inside a function takes, and why.
+    """Tells which implementation each `run`, scan, loss and alignment inside a function takes.
 
     The function is traced, never compiled or run, and its arguments are left as they were. That
     holds for a `jax.jit` that has been called before, too. No `FallbackWarning` is given. Inside
@@ -146,27 +169,16 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Decisions:
             "Pass the function and then its arguments: explain(fn, *args)."
         )
     # fn is flattened too, so that a module which updates itself works on a copy.
-    if inspect.ismethod(fn):
-        args, fn = (fn.__self__, *args), fn.__func__
-    leaves, tree = jax.tree.flatten((fn, args, kwargs))
-    arrays = {index: leaf for index, leaf in enumerate(leaves) if _is_array(leaf)}
+    arrays, with_arrays = split_arrays(call_as_pytree(fn, args, kwargs))
 
-    def call(arrays: dict[int, Any]) -> None:
-        fn, args, kwargs = jax.tree.unflatten(
-            tree, [arrays.get(*each) for each in enumerate(leaves)]
-        )
+    def call(arrays: list[Any]) -> None:
+        fn, args, kwargs = with_arrays(arrays)
         fn(*args, **kwargs)
 
     report = _Report()
     with _report(report):
         jax.eval_shape(call, arrays)
     return report.decisions
-
-
-def _is_array(leaf: Any) -> bool:
-    if isinstance(leaf, np.ndarray):
-        return leaf.dtype.kind not in "OSU"  # JAX has no type for objects and strings
-    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
 
 
 def _decide(
@@ -184,7 +196,7 @@ def _decide(
     obstacle = _obstacle(reason)
     if obstacle is None:
         return Decision(operation, layer, shape, "pallas", "the fused kernel applies")
-    if wanted == "pallas":
+    if wanted == "pallas" and not isinstance(obstacle, NoFallback):
         raise UnsupportedError(
             f"{request} can't serve {_subject(operation, layer)}: {obstacle}. "
             f"Leave {'implementation' if requested else _VARIABLE} out to fall back to lax.scan."
@@ -194,7 +206,7 @@ def _decide(
 
 def _obstacle(reason: Callable[[], str | None]) -> str | None:
     """Why the kernel can't take a call, on this machine or on the GPU that `explain` assumes."""
-    if _report.value is not None and (assumed := target.assumed_target()):
+    if explaining() and (assumed := target.assumed_target()):
         with target.pin_target(assumed):
             return reason()
     return _platform.unsupported_reason() or reason()

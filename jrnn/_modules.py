@@ -29,7 +29,7 @@ def refuse_flax_module(name: str, value: Any) -> None:
     if "flax" in packages and "jrnn" not in packages:
         raise TypeError(
             f"{name} must be one of jrnn's, but is the Flax module {type(value).__name__}. "
-            "jrnn.interop.from_flax converts a Flax cell and its weights."
+            "jrnn.fuse runs a Flax model as it is, and jrnn.interop.from_flax converts a cell."
         )
 
 

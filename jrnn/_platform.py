@@ -28,8 +28,9 @@ def assume_gpu(name: str) -> AbstractContextManager[None]:
         >>> cell = jrnn.LSTMCell(8)
         >>> params = cell.init(jax.random.key(0), 3)
         >>> with jrnn.assume_gpu("A100"):
-        ...     print(jrnn.explain(jrnn.run, cell, params, jnp.ones((2, 5, 3))))
-        run of LSTMCell(hidden_size=8) on (2, 5, 3): pallas (the fused kernel applies)
+        ...     [decision] = jrnn.explain(jrnn.run, cell, params, jnp.ones((2, 5, 3)))
+        >>> decision.implementation
+        'pallas'
     """
     if not isinstance(name, str) or name not in target.TARGETS:
         known = ", ".join(map(repr, target.TARGETS))

@@ -1,5 +1,6 @@
 """Inside `shard_map`, the mesh axes that arrays vary over. A loop's carry must keep its own."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -8,12 +9,12 @@ import jax
 def varying_alike(tree: Any) -> Any:
     """Makes every leaf vary over each mesh axis that any leaf varies over."""
     axes = set().union(*map(varying_axes, jax.tree.leaves(tree)))
+    return jax.tree.map(lambda leaf: varying_over(axes, leaf), tree)
 
-    def vary(leaf: jax.Array) -> jax.Array:
-        missing = tuple(sorted(axes.difference(varying_axes(leaf))))
-        return jax.lax.pcast(leaf, missing, to="varying") if missing else leaf
 
-    return jax.tree.map(vary, tree)
+def varying_over(axes: Iterable[str], array: jax.Array) -> jax.Array:
+    missing = tuple(sorted(set(axes).difference(varying_axes(array))))
+    return jax.lax.pcast(array, missing, to="varying") if missing else array
 
 
 def varying_axes(array: jax.Array | jax.ShapeDtypeStruct) -> tuple[str, ...]:

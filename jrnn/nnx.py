@@ -1,5 +1,7 @@
 """Flax NNX modules over jrnn's layers."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
@@ -11,9 +13,10 @@ from jax.typing import ArrayLike, DTypeLike
 import jrnn
 from jrnn import _checks, _modules
 from jrnn._checks import Shape
+from jrnn._pytrees import call_as_pytree
 from jrnn.cells._layer import Layer, Output, Params, State, build, checked_layer
 
-__all__ = ["GRU", "LSTM", "RNN", "Cell"]
+__all__ = ["GRU", "LSTM", "RNN", "Cell", "fuse"]
 
 
 class RNN(nnx.Module):
@@ -297,3 +300,53 @@ def _arrays(params: Any) -> Params:
     return jax.tree.map(
         lambda param: param[...], params, is_leaf=lambda node: isinstance(node, nnx.Variable)
     )
+
+
+def fuse(fn: Callable[..., Any], *, implementation: str | None = None) -> Callable[..., Any]:
+    """`jrnn.fuse` for a function that may change its NNX modules, as batch norm and dropout do.
+
+    Args:
+        fn: A module, one of its methods, or a function that takes modules as arguments.
+        implementation: None, `"scan"` or `"pallas"`, for every scan.
+
+    Examples:
+        >>> import jax.numpy as jnp, jrnn
+        >>> from flax import nnx
+        >>> model = nnx.RNN(nnx.GRUCell(3, 8, rngs=nnx.Rngs(0)))
+        >>> apply = jrnn.nnx.fuse(lambda model, xs: model(xs))
+        >>> nnx.jit(apply)(model, jnp.ones((2, 20, 3))).shape
+        (2, 20, 8)
+    """
+    jrnn.fuse(fn, implementation=implementation)  # which checks the arguments
+
+    @functools.wraps(fn, updated=())
+    def fused(*args: Any, **kwargs: Any) -> Any:
+        leaves, call = jax.tree.flatten(call_as_pytree(fn, args, kwargs), is_leaf=_has_state)
+        modules = {index: leaf for index, leaf in enumerate(leaves) if _has_state(leaf)}
+        graph, state = nnx.split(modules)
+
+        def on_copies(arrays: list[Any], others: list[Any]) -> Any:
+            copies = nnx.merge(graph, jax.tree.unflatten(structure, arrays), copy=True)
+            before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(copies))}
+            fn, args, kwargs = jax.tree.unflatten(call, (dict(enumerate(others)) | copies).values())
+            results = fn(*args, **kwargs)
+            after = nnx.to_flat_state(nnx.state(copies))
+            changed = [(path, x) for path, x in after if not _holds(x, before.get(path))]
+            return results, nnx.from_flat_state(changed)
+
+        arrays, structure = jax.tree.flatten(state)
+        others = [None if index in modules else leaf for index, leaf in enumerate(leaves)]
+        results, changes = jrnn.fuse(on_copies, implementation=implementation)(arrays, others)
+        nnx.update(modules, changes)
+        return results
+
+    return fused
+
+
+def _has_state(value: Any) -> bool:
+    return isinstance(value, nnx.Pytree | nnx.Variable)
+
+
+def _holds(variable: Any, arrays: list[Any] | None) -> bool:
+    """Whether a variable has these very arrays. What is unchanged is left untouched."""
+    return arrays is not None and list(map(id, jax.tree.leaves(variable))) == list(map(id, arrays))

@@ -18,7 +18,7 @@ ORDER = [
     ["jrnn._dispatch", "jrnn._logits", "jrnn.cells"],
     ["jrnn._transforms"],
     ["jrnn.recurrence", "jrnn.ctc", "jrnn.scorers"],
-    ["jrnn.decoding"],
+    ["jrnn.decoding", "jrnn.loops"],
     ["jrnn.transducer"],
     ["jrnn._modules", "jrnn.interop"],
     ["jrnn"],

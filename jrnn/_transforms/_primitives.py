@@ -181,6 +181,18 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Derivative, **_:
     ]
 
 
+def _transpose_forward(cotangents: Sequence[Any], *operands: Any, call: Forward, **_: Any) -> Any:
+    """A linear loop, as in the rule of a `custom_jvp`, is its own derivative at any point."""
+    linear = list(map(ad.is_undefined_primal, operands))
+
+    def function(*arrays: jax.Array) -> Arrays:
+        return _bind(call, replace_where(linear, arrays, operands))
+
+    zeros = [ad.instantiate_zeros(ad.Zero(each.aval)) for each in compress(operands, linear)]
+    found = jax.vjp(function, *zeros)[1](list(map(ad.instantiate_zeros, cotangents)))
+    return replace_where(linear, found, [None] * len(operands))
+
+
 def _drop_unused_residuals(used: list[bool], *rest: Any) -> Any:
     """Lets the first pass under `jax.checkpoint` run the kernel that saves nothing."""
     equation = rest[-1]
@@ -203,6 +215,7 @@ for _kind, _primitive in _PRIMITIVES.items():
     batching.fancy_primitive_batchers[_primitive] = _batch
     if _kind is Forward:
         ad.primitive_jvps[_primitive] = _forward_jvp
+        ad.primitive_transposes[_primitive] = _transpose_forward
         partial_eval.dce_rules[_primitive] = _drop_unused_residuals
     else:
         ad.primitive_jvps[_primitive] = _derivative_jvp

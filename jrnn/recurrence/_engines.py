@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jrnn._dispatch import choose, default_implementation
+from jrnn._dispatch import NoFallback, choose, may_choose_by_speed
 from jrnn._pytrees import where
 from jrnn.cells._all_states import unwrapped
 from jrnn.cells._cell import Cell
@@ -41,13 +41,12 @@ def run_cell(
     key, dtype = LayerKey(cell), options.dtype
     directions = [_own_inputs(cell, each, xs.shape[0], dtype) for each in directions]
     fused = FusedEngine(key, dtype, (options, merge, tuple(each.reverse for each in directions)))
-    scan_is_faster = (options.implementation or default_implementation()) is None and xs.shape[
-        1
-    ] == 1
 
     def reason() -> str | None:
-        if scan_is_faster:
-            return "scan is faster, as one step doesn't repay arranging the weights for the kernel"
+        if xs.shape[1] == 1 and may_choose_by_speed(options.implementation):
+            return NoFallback(
+                "scan is faster, as one step doesn't repay arranging the weights for the kernel"
+            )
         return fused.unsupported_reason(directions[0], xs)
 
     implementation = choose(
@@ -56,7 +55,7 @@ def run_cell(
         shape=(*options.given_axes, xs.shape[-1]),
         requested=options.implementation,
         reason=reason,
-        expects_kernel=not scan_is_faster,
+        schedules=functools.partial(fused.schedules, directions, xs),
     )
     engine = fused if implementation == "pallas" else ScanEngine(key, dtype)
     return _compute(engine, options.checkpoint_every, merge, directions, xs)

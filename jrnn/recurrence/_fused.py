@@ -14,18 +14,16 @@ import numpy as np
 
 from jrnn._dispatch import symbolic_reason
 from jrnn._transforms import apply_kernel
-from jrnn._varying import varying_alike
 from jrnn.cells._cell import Cell
 from jrnn.cells._key import LayerKey, cache_like_jit
 from jrnn.cells._layer import Output, Params, State
 from jrnn.cells._step import take_step
 from jrnn.recurrence import _scan
 from jrnn.recurrence._devices import on_each_device
+from jrnn.recurrence._kernel_loop import KernelLoop, Named, failure_reason
 from jrnn.recurrence._padding import with_stand_ins
-from jrnn.recurrence._rows import Direction, RowInputs, constants_of, side_by_side, trace
+from jrnn.recurrence._rows import Direction, RowInputs, constants_of, trace
 from pallas_kernels import recurrence as compiler
-
-Named = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,12 +48,17 @@ class FusedEngine:
         found = _compile(self, direction.params, xs, direction.inputs)
         return found if isinstance(found, str) else compiler.target_reason(found[0])
 
+    def schedules(self, directions: list[Direction], xs: jax.Array) -> str:
+        compiled, _ = _compile(self, directions[0].params, xs, directions[0].inputs)
+        flags = (directions[0].inputs.mask is not None, directions[0].inputs.resets is not None)
+        return compiler.describe_schedules(compiled, len(xs), len(directions), *flags)
+
     def __call__(self, directions: list[Direction], xs: jax.Array) -> tuple[list[State], Output]:
         found = _compile(self, directions[0].params, xs, directions[0].inputs)
         if isinstance(found, str):  # a step that fails only on a chunk of `checkpoint_every`
             return _scan.ScanEngine(self.key, self.dtype)(directions, xs)
         compiled, outputs = found
-        op = _FusedLoop(compiled, tuple(each.reverse for each in directions), xs.shape[1])
+        op = KernelLoop(compiled, tuple(each.reverse for each in directions), xs.shape[1])
         ahead: Any = functools.partial(_compute_ahead, compiled)
         if compiler.computes_by_row(compiled):
             ahead = jax.checkpoint(ahead)  # its values are as large as the streams
@@ -84,21 +87,15 @@ def _compile(engine: FusedEngine, params: Params, xs: jax.Array, inputs: RowInpu
 
     try:
         on_each_device(compile_, params, (xs, inputs))
-    except compiler.NotFusableError as error:
-        return f"{type(cell).__name__}'s step {error}"
     except Exception as error:  # it may yet work on scan, which raises the error if it doesn't
-        summary = ": ".join([type(error).__name__, *str(error).splitlines()[:1]])
-        return f"{type(cell).__name__}'s step fails when it is traced for the kernel ({summary})"
+        return f"{type(cell).__name__}'s step {failure_reason(error)}"
     return found
 
 
 def _compute_ahead(
     compiled: compiler.CompiledLoop, params: list[Params], xs: jax.Array, inputs: list[RowInputs]
 ) -> tuple[list[Named], list[RowInputs]]:
-    """Each direction's inputs of the loop, by name: those that all rows share, and the others.
-
-    The streams take the place of `extras`, and the row constants that of `context`.
-    """
+    """The arguments of `KernelLoop`."""
     shared: list[Named] = []
     by_row: list[RowInputs] = []
     for own_params, own in zip(params, inputs, strict=True):
@@ -114,64 +111,3 @@ def _compute_ahead(
         shared.append(weights)
         by_row.append(RowInputs(state, own.mask, own.resets, fresh, streams, context))
     return shared, by_row
-
-
-@dataclasses.dataclass(frozen=True)
-class _FusedLoop:
-    """A `KernelOp` from what `_compute_ahead` gives to each direction's carries and the results."""
-
-    compiled: compiler.CompiledLoop
-    reverse: tuple[bool, ...]
-    steps: int
-
-    maps_weights = True
-
-    def unsupported_reason(self, rows: int) -> str | None:
-        return compiler.size_reason(rows, self.steps)
-
-    def output_like(self, shared: list[Named], rows: list[RowInputs]) -> Any:
-        return [own.state for own in rows], self._layer(shared, rows).zeros_like_results()
-
-    def value(self, shared: list[Named], rows: list[RowInputs]) -> Any:
-        return self._layer(shared, rows).forward(save=False)[:2]
-
-    def forward(self, shared: list[Named], rows: list[RowInputs]) -> Any:
-        carries, results, saved = self._layer(shared, rows).forward(save=True)
-        return (carries, results), saved
-
-    def backward(self, shared: list[Named], rows: list[RowInputs], saved: Named, d_out: Any) -> Any:
-        gradients = self._layer(shared, rows).backward(saved, *d_out)
-
-        def of(arrays: Named, d: compiler.Direction) -> Named:
-            return {name: d.inputs.get(name) for name in arrays}
-
-        def of_rows(own: RowInputs, d: compiler.Direction) -> RowInputs:
-            return RowInputs(d.carries, None, None, d.fresh, of(own.extras, d), of(own.context, d))
-
-        return list(map(of, shared, gradients)), list(map(of_rows, rows, gradients))
-
-    def reference(self, shared: list[Named], rows: list[RowInputs]) -> Any:
-        def step(
-            weights: Named, carries: Any, _: Any, streams: Any, constants: Any, __: Any
-        ) -> Any:
-            inputs = weights | streams | (constants or {})
-            return compiler.take_step_in_jax(self.compiled.loop, inputs, carries)
-
-        def run(weights: Named, own: RowInputs, reverse: bool) -> Any:
-            own = dataclasses.replace(
-                own, extras=rows[0].extras | own.extras, context=own.context or None
-            )
-            unread = jnp.zeros((len(own.state[0]), self.steps, 1), jnp.float32)
-            return _scan.run_steps(step, reverse, *varying_alike((weights, (unread, own))))
-
-        carries, results = zip(*map(run, shared, rows, self.reverse), strict=True)
-        return list(carries), jax.tree.map(side_by_side, *results)
-
-    def _layer(self, shared: list[Named], rows: list[RowInputs]) -> compiler.Layer:
-        directions = [
-            compiler.Direction(
-                weights | own.context | own.extras, own.state, own.reset_state or [], own.resets
-            )
-            for weights, own in zip(shared, rows, strict=True)
-        ]
-        return compiler.Layer(self.compiled, directions, self.reverse, self.steps, rows[0].mask)

@@ -33,7 +33,7 @@ from jrnn.recurrence._loops import Operands
 from jrnn.recurrence._products import known_total, project, weight_tangent
 from jrnn.recurrence._rows import constants_of
 from jrnn.recurrence._timeline import Timeline, recomputed
-from pallas_kernels.recurrence import TracedStep
+from pallas_kernels.recurrence import NotFusableError, TracedStep
 from pallas_kernels.recurrence.frontend.hoist import differentiable, has_custom_vjp, hoist
 from pallas_kernels.recurrence.frontend.rules import is_linear
 from pallas_kernels.recurrence.frontend.trace import (
@@ -86,7 +86,10 @@ class HoistedLoop:
         if any(map(has_custom_vjp, traced.program.nodes)):  # it has no forward mode
             return None
         gated = split_by_gate(traced.program)
-        loop = hoist(gated if by_gate else join_gates(gated), everything=True)
+        try:
+            loop = hoist(gated if by_gate else join_gates(gated), everything=True)
+        except NotFusableError:
+            return None
         products = [node for node in loop.nodes if node.operation == "matmul"]
         totals = find_totals(loop, products, set(nodes_of(loop.streams)))
         hoisted = cls(traced, loop, dict(zip(products, totals, strict=True)), plain, by_gate)

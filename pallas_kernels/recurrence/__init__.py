@@ -13,7 +13,13 @@ from pallas_kernels.recurrence.compile import CompiledLoop, compile_step
 from pallas_kernels.recurrence.frontend.trace import TracedStep, trace_step
 from pallas_kernels.recurrence.frontend.unbatch import Batch
 from pallas_kernels.recurrence.host.ahead import compute_ahead, computes_by_row, take_step_in_jax
-from pallas_kernels.recurrence.host.layer import Direction, Layer, size_reason, target_reason
+from pallas_kernels.recurrence.host.layer import (
+    Direction,
+    Layer,
+    describe_schedules,
+    size_reason,
+    target_reason,
+)
 from pallas_kernels.recurrence.ir.operations import NotFusableError
 
 __all__ = [
@@ -26,6 +32,7 @@ __all__ = [
     "compile_step",
     "compute_ahead",
     "computes_by_row",
+    "describe_schedules",
     "size_reason",
     "take_step_in_jax",
     "target_reason",

@@ -64,6 +64,29 @@ def run_losses(cell, implementation, weights, xs, extras):
     return jnp.sin(ys).sum((1, 2)) + sum((part**2).sum(1) for part in jax.tree.leaves(state))
 
 
+def scan_losses(implementation, weights, xs, extras):
+    """Beside its rows, the step has a count and a float that they share, and a row constant."""
+    lengths = extras["lengths"]
+
+    def step(carry, x):
+        h, count, scale = carry
+        new = jnp.tanh(x @ weights["input"] + scale * h @ weights["recurrent"])
+        h = jnp.where((count < lengths)[:, None], new, h)
+        return (h, count + 1, jnp.sin(scale * weights["rate"])), h
+
+    start = jnp.tanh(xs[:, 0] @ weights["input"]), 0, jnp.cos(weights["rate"])
+    scan = jax.lax.scan
+    if implementation != "scan":
+        scan = functools.partial(jrnn.scan, implementation=implementation)
+    (h, _, scale), ys = scan(step, start, xs.swapaxes(0, 1))
+    return jnp.sin(ys).sum((0, 2)) + (h**2).sum(1) + scale
+
+
+def fuse_losses(implementation, weights, xs, extras):
+    losses = functools.partial(scan_losses, "scan")
+    return jrnn.fuse(jax.jit(losses), implementation=implementation)(weights, xs, extras)
+
+
 def ctc_losses(implementation, weights, xs, extras):
     logits = xs * weights["scale"][None, None] + weights["shift"][None, None]
     return jrnn.ctc_loss(logits, **extras, implementation=implementation)
@@ -78,6 +101,10 @@ def problem(name):
         losses, xs = functools.partial(run_losses, cell), np.empty((B, T, D))
         weights = jax.eval_shape(lambda: cell.init(jax.random.key(0), D))
         extras = {"lengths": lengths, "resets": np.arange(B * T).reshape(B, T) % 7 == 2}
+    elif name in ("scan", "fuse"):
+        losses, xs = scan_losses if name == "scan" else fuse_losses, np.empty((B, T, D))
+        weights = {"input": np.empty((D, H)), "recurrent": np.empty((H, H)), "rate": np.empty(())}
+        extras = {"lengths": lengths}
     else:
         losses, xs = ctc_losses, np.empty((B, T, V))
         weights = {"scale": np.empty(V), "shift": np.empty(V)}

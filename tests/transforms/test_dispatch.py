@@ -89,7 +89,7 @@ def test_a_built_in_cell_that_is_not_gated_warns_too(pretend, cell):
 
 def test_scan_that_is_chosen_for_its_speed_gets_no_warning(pretend):
     pretend()
-    assert choose(None, "scan is faster", expects_kernel=False) == "scan"
+    assert choose(None, _dispatch.NoFallback("scan is faster")) == "scan"
 
 
 @pytest.mark.parametrize("by_name", [True, False])
@@ -163,7 +163,10 @@ def test_explain_gives_distinct_decisions_in_order(implementation):
 def test_explain_prints_a_line_a_decision_and_never_warns(kernels):
     layer = jrnn.Stack([CELL, SORTING])
     fused, plain = str(jrnn.explain(jrnn.run, layer, abstract_params(layer), XS)).splitlines()
-    assert fused == "run of LSTMCell(hidden_size=4) on (2, 5, 3): pallas (the fused kernel applies)"
+    assert fused == (
+        "run of LSTMCell(hidden_size=4) on (2, 5, 3): "
+        "pallas (the fused kernel applies: block schedule forward, block schedule backward)"
+    )
     assert ": scan (" in plain
     assert "`sort`" in plain.split(": scan")[1]
 

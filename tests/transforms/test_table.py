@@ -1,4 +1,4 @@
-"""`run` and `ctc_loss`, on both implementations, under every transform in table.py."""
+"""`run` and `ctc_loss` on both implementations, and `scan`, under every transform in table.py."""
 
 import functools
 
@@ -32,6 +32,18 @@ def test_transform_equals_the_plain_call(operation, transform, implementation, l
         assert ("mosaic_gpu" in compiled.as_text()) == (implementation == "pallas")
     if row.data_parallel and jax.device_count() >= 4:
         assert_only_sums_weights(compiled.as_text(), case.weights)
+        assert all(rows < B for (rows,) in lowered.values())
+
+
+@pytest.mark.parametrize("transform", TABLE)
+@pytest.mark.parametrize("operation", ["scan", pytest.param("fuse", marks=pytest.mark.slow)])
+def test_transform_of_a_fused_scan_equals_that_of_lax_scan(operation, transform, kernels, lowered):
+    row, case = TABLE[transform], problem(operation)
+    function, arguments, expected = row.build(functools.partial(case.losses, "pallas"), case)
+    staged = function if hasattr(function, "lower") else jax.jit(function)
+    assert_close(staged(*arguments), expected)
+    assert set(lowered) == row.kernels
+    if row.data_parallel and jax.device_count() >= 4:
         assert all(rows < B for (rows,) in lowered.values())
 
 

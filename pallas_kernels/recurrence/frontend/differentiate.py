@@ -12,10 +12,17 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from pallas_kernels.recurrence.frontend.trace import aval_of, call, evaluate, make_argument
-from pallas_kernels.recurrence.ir.graph import rewrite
+from pallas_kernels.recurrence.frontend.hoist import has_custom_vjp
+from pallas_kernels.recurrence.frontend.trace import (
+    DEVICE_SUM,
+    aval_of,
+    call,
+    evaluate,
+    make_argument,
+)
+from pallas_kernels.recurrence.ir.graph import ancestors, rewrite
 from pallas_kernels.recurrence.ir.nodes import Node, make_node, with_operands
-from pallas_kernels.recurrence.ir.operations import FLOAT, Matmul, is_float
+from pallas_kernels.recurrence.ir.operations import FLOAT, Matmul, NotFusableError, is_float
 from pallas_kernels.recurrence.ir.program import (
     INPUTS,
     Port,
@@ -81,6 +88,10 @@ def differentiate(loop: Program, inputs: Collection[str], results: Collection[st
     variables = [*carries, *constants, *rows, *steps, *probes.values()]
 
     values, gradients = _pull_back(loop, probes, operands, variables, written, given)
+    # The sum over devices is taken once, after the loop. That is the same if all else is linear.
+    sums_over_devices = any(node.operation == DEVICE_SUM for node in ancestors(gradients))
+    if sums_over_devices and any(map(has_custom_vjp, loop.nodes)):
+        raise NotFusableError("sums over devices, beside a custom rule")
     cotangents = dict(zip(variables, map(_cotangent, variables, gradients), strict=True))
     forward = loop.replace(results=[*loop.results, *operands]).with_outputs(values)
     return forward.replace(

@@ -41,11 +41,14 @@ def hoist(program: Program, *, everything: bool = False) -> Program:
     """The loop that remains, whose `ahead` computes its inputs. `everything` leaves it the least.
 
     Raises:
-        NotFusableError: If hoisting would change a derivative.
+        NotFusableError: If hoisting would change a derivative, or random numbers.
     """
     of_carry = dependents(nodes_of(program.carries), program.nodes)
     of_step = dependents([*of_carry, *nodes_of(program.streams)], program.nodes)
     _check_shared_rules([node for node in program.nodes if node not in of_step], program)
+    for node in program.nodes:
+        if node in of_step and _changes_under_vmap(node):
+            raise NotFusableError(f"draws from an rbg key in {describe(node)}; use a threefry key")
     inside = of_carry if everything else of_carry | _projected(program, of_step, of_carry)
 
     ports: dict[str, list[Port]] = collections.defaultdict(list)
@@ -94,6 +97,12 @@ def differentiable_inputs(step: Program, loop: Program) -> frozenset[str]:
     """The names of the inputs of a hoisted loop whose gradient can reach the step's arguments."""
     reached = differentiable(nodes_of(step.ports(INPUTS)), ancestors(loop.ahead.values()))
     return frozenset(name for name, node in loop.ahead.items() if node in reached)
+
+
+def _changes_under_vmap(node: Node) -> bool:
+    """Many rbg keys at once give other bits than they do one by one."""
+    reads_rbg = any("rbg" in str(operand.dtype) for operand in node.operands)
+    return reads_rbg or node.operation == "rng_bit_generator"
 
 
 def _is_inexact(node: Node) -> bool:

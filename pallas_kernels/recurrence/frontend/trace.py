@@ -16,6 +16,8 @@ from pallas_kernels.recurrence.ir.program import Port, Program
 
 CALLS = {"jit", "closed_call", "checkpoint", "remat2"}
 CUSTOM_CALLS = {"custom_jvp_call", "custom_vjp_call"}
+# Inside `shard_map`, JAX sums over the devices the cotangent of an array that they share.
+DEVICE_SUM = "psum_invariant"
 
 
 class TracedStep(NamedTuple):
@@ -38,21 +40,27 @@ def trace_step(step: Callable[..., Any], constants: Any, carry: Any, x: Any) -> 
         NotFusableError: If it has a side effect.
     """
     closed, (_, y) = jax.make_jaxpr(step, return_shape=True)(constants, carry, x)
-    arguments = iter(map(make_argument, closed.in_avals))
-    given = [[next(arguments) for _ in jax.tree.leaves(tree)] for tree in (constants, carry, x)]
-    outputs = inline(closed, [node for group in given for node in group])
+    program, closed_over = read_step(closed, *map(len, map(jax.tree.leaves, (constants, carry))))
+    return TracedStep(program, jax.tree.structure(y), closed_over)
 
+
+def read_step(closed: Any, constants: int, carries: int) -> tuple[Program, list[jax.Array]]:
+    """The body of a `lax.scan` as a program, and the traced arrays that it closes over."""
+    arguments = list(map(make_argument, closed.in_avals))
+    outputs = inline(closed, arguments)
+    if any(node.operation == DEVICE_SUM for node in ancestors(outputs)):
+        raise NotFusableError("sums over devices")
     tracers = [node for node in ancestors(outputs) if _is_tracer(node)]
     lifted = [make_argument(node.parameter.aval) for node in tracers]
     outputs = rewrite(outputs, with_operands, dict(zip(tracers, lifted, strict=True)))
     program = Program(
-        constants=named("constant", given[0] + lifted),
-        carries=named("carry", given[1]),
-        streams=named("stream", given[2]),
-        next_carries=named("carry", outputs[: len(given[1])]),
-        results=named("output", outputs[len(given[1]) :]),
+        constants=named("constant", arguments[:constants] + lifted),
+        carries=named("carry", arguments[constants : constants + carries]),
+        streams=named("stream", arguments[constants + carries :]),
+        next_carries=named("carry", outputs[:carries]),
+        results=named("output", outputs[carries:]),
     )
-    return TracedStep(program, jax.tree.structure(y), [node.parameter.value for node in tracers])
+    return program, [node.parameter.value for node in tracers]
 
 
 def named(kind: str, nodes: Iterable[Node]) -> list[Port]:
@@ -115,7 +123,7 @@ def _inline(
         if name in calls:
             body = options.get("jaxpr", options.get("call_jaxpr"))
             results = _inline(body, operands, calls, seen, (equation, *callers))
-        elif equation.effects:
+        elif equation.effects and name != DEVICE_SUM:
             line = Equation(equation, 0, callers).line
             raise NotFusableError(f"has a side effect in `{name}` ({line})")
         elif name == "reshape" and options["dimensions"] is not None:

@@ -35,7 +35,7 @@ from pallas_kernels.recurrence.passes.slices import GatherIndices
 from pallas_kernels.recurrence.planner import choose_schedule
 from pallas_kernels.recurrence.planning.kernel import Kernel
 from pallas_kernels.recurrence.planning.problem import Problem
-from pallas_kernels.recurrence.schedules.base import Call
+from pallas_kernels.recurrence.schedules.base import Call, Schedule
 from pallas_kernels.target import Feature, current_target
 
 
@@ -52,6 +52,24 @@ def target_reason(compiled: CompiledLoop) -> str | None:
     if np.dtype(jnp.bfloat16) in types and not current_target().has(Feature.BFLOAT16):
         return "this GPU takes float32 and float16, not bfloat16"
     return None
+
+
+def plan(kernel: Kernel, batch: int, directions: int = 1, weight_sets: int = 1) -> Schedule:
+    heads = directions * kernel.heads
+    return choose_schedule(Problem.of(kernel, weight_sets, batch, heads, current_target()))
+
+
+def describe_schedules(
+    compiled: CompiledLoop, batch: int, directions: int = 1, *flags: bool
+) -> str:
+    """Those that train a loop. The flags say whether it has a mask, and whether it has resets."""
+    kernels = compiled.kernels(compiled.cotangents, *(flags or (False, False)))
+    passes = {"forward": kernels.forward, "backward": kernels.backward}
+    return ", ".join(
+        f"{plan(kernel, batch, directions).name} schedule {name}"
+        for name, kernel in passes.items()
+        if kernel.outputs
+    )
 
 
 class Direction(NamedTuple):
@@ -201,7 +219,6 @@ class Layer:
 
     def _launch(self, kernel: Kernel, arrays: Named) -> Named:
         """Plans a kernel and runs it. It takes from the layer's inputs whatever `arrays` lacks."""
-        target, heads = current_target(), len(self.directions) * kernel.heads
         batch, descending = self._batch, [each != kernel.backward for each in self.reverse]
         ports = dict.fromkeys([*(slot.port for slot in kernel.inputs.values()), *kernel.carries])
         read = {name: arrays[name] for name in kernel.in_place.values()}
@@ -222,7 +239,7 @@ class Layer:
             weights[product.weights] = jnp.concatenate(parts)
 
         def launch(read: Named, weights: Named, one_a_set: jax.Array) -> Any:
-            schedule = choose_schedule(Problem.of(kernel, len(one_a_set), batch, heads, target))
+            schedule = plan(kernel, batch, len(self.directions), len(one_a_set))
             return schedule.launch(Call(kernel, read, weights, self.steps, descending))
 
         return over_weight_sets(launch, read, weights, jnp.zeros(()))

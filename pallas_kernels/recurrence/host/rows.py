@@ -39,9 +39,14 @@ def to_rows(array: jax.Array, port: Port, batch_shape: Sequence[int]) -> jax.Arr
 
 def from_rows(array: jax.Array, port: Port, batch_shape: Sequence[int]) -> jax.Array:
     """`to_rows` undone. What the rows share is taken from the first."""
+    if has_rows_first(port, batch_shape) and array.shape == port.shape:
+        return array
     factors, axes = _factors(port, batch_shape)
-    first = tuple(slice(None) if stride else 0 for stride in port.row_strides)
-    array = array.reshape((*batch_shape, -1))[first]
+    array = array.reshape((*batch_shape, -1))
+    for axis in reversed([axis for axis, stride in enumerate(port.row_strides) if not stride]):
+        # By a sum, since a sharded axis can't be indexed.
+        is_first = jax.lax.broadcasted_iota(jnp.int32, array.shape, axis) == 0
+        array = jnp.where(is_first, array, jnp.zeros_like(array)).sum(axis).astype(array.dtype)
     others = [size for axis, size in enumerate(factors) if axis not in axes]
     array = array.reshape((*array.shape[:-1], *others))
     return jnp.moveaxis(array, range(len(axes)), axes).reshape(port.shape)
