@@ -148,6 +148,18 @@ def draw(seed: int) -> Case:
     )
 
 
+def draw_general(seed: int) -> Case:
+    """A random step of the other kinds: every fourth is affine, and runs in chunks."""
+    random, case = np.random.default_rng(seed), draw(2 * seed + 1)
+    if seed % 4 == 3:
+        widths = (int(random.choice([1, 2, 7, 70])),) * int(random.integers(1, 4))
+        cell = RandomCell(seed, widths, branches=False, kind="affine")
+        return dataclasses.replace(case, cell=cell, schedule="chunk", steps=case.steps + 9)
+    widths = tuple(int(random.choice(UNITS[case.schedule][:3])) for _ in range(1 + seed % 2))
+    cell = RandomCell(seed, widths, case.products == "exact", operations=5, kind="general")
+    return dataclasses.replace(case, cell=cell, steps=min(case.steps, 9))
+
+
 def _built_in_cells(units: int, schedule: str, products: str) -> list[Callable[[], jrnn.Cell]]:
     """Those that suit a schedule."""
     plain = [jrnn.ElmanCell, jrnn.ElmanCell, jrnn.GRUCell, jrnn.LSTMCell]

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jrnn._self_check._general_operations import CHOOSING, GENERAL
 from jrnn.cells import Cell
 
 SIDE_INPUTS = 3  # the features of a step's extras, and of its context
@@ -45,6 +46,8 @@ class RandomCell(Cell):
         branches: Whether it may choose by a float's value. Only exact products are sure to leave
             such a choice as it is.
         mixes: Whether units may meet in products, reductions and shifts.
+        kind: "plain"; "general", which also indexes, attends, solves, samples and the like; or
+            "affine", whose step is affine in its state, and which has no count.
     """
 
     seed: int
@@ -52,6 +55,7 @@ class RandomCell(Cell):
     branches: bool
     mixes: bool = True
     operations: int = 7
+    kind: str = "plain"
 
     def init(self, key: jax.Array, input_size: int, *, dtype: DTypeLike = jnp.float32) -> Any:
         """Zeros, in the shapes that the program asks for."""
@@ -62,7 +66,8 @@ class RandomCell(Cell):
 
     def initial_state(self, batch_shape: Any, *, dtype: DTypeLike = jnp.float32) -> Any:
         parts = [jnp.zeros((*batch_shape, width), dtype) for width in self.widths]
-        return parts, jnp.zeros((*batch_shape, self.widths[0]), jnp.int32)
+        count = jnp.zeros((*batch_shape, self.widths[0]), jnp.int32)
+        return parts, None if self.kind == "affine" else count
 
     def step(
         self,
@@ -89,6 +94,9 @@ class _Program:
         (parts, count), widths = state, self.cell.widths
         x = x.astype(jnp.float32)
         self.inputs = [context, extras, jnp.cumsum(x, -1) / x.shape[-1], x]
+        if count is None:
+            return self.affine_step(parts, x)
+        self.count, self.context = count, context
         self.values = [*self.inputs * self.cell.mixes, *parts]
         for _ in range(self.cell.operations):
             self.values.append(self.draw(self.pick([*self.values[-1:] * 3, *parts, x])))
@@ -99,6 +107,17 @@ class _Program:
         changes = [first, *map(self.of_width, widths[1:])]
         parts = [jnp.tanh(part / 2 + change) for part, change in zip(parts, changes, strict=True)]
         return (parts, count + 1), (parts[0], self.pick(self.values))
+
+    def affine_step(self, parts: list[jax.Array], x: jax.Array) -> Any:
+        """The parts are all as wide, and each may feed the next."""
+
+        def drive() -> jax.Array:
+            return self.product(self.pick(self.inputs), parts[0].shape[-1])
+
+        gains = [self.pick([jnp.tanh, jax.nn.sigmoid])(drive()) / len(parts) for _ in parts]
+        fed = [jnp.where(x[:, :1] > 1, 0, part) / 3 for part in parts[1:]] + [0]
+        parts = [a * part - b + drive() for a, part, b in zip(gains, parts, fed, strict=True)]
+        return (parts, None), (parts[0], self.unary(parts[-1]))
 
     def draw(self, x: jax.Array) -> jax.Array:
         width, widths = x.shape[-1], [*self.cell.widths, 2 * self.cell.widths[0], 1]
@@ -116,6 +135,8 @@ class _Program:
             lambda: self.over_the_row(x),
             lambda: self.over_groups(x),
         ]
+        if self.cell.kind == "general" and self.random.random() < 0.5:
+            return self.pick(GENERAL + CHOOSING * self.cell.branches)(self, x)
         return self.pick(elementwise + mixing * self.cell.mixes)()
 
     def pick(self, options: Sequence[Any]) -> Any:

@@ -56,7 +56,9 @@ def replacement(equation: Any, implementation: str | None) -> Any:
         shape=loop.shape,
         requested=implementation,
         reason=reason,
-        schedules=lambda: compiler.describe_schedules(fused().scan.kernels, fused().scan.rows),
+        schedules=lambda: compiler.describe_schedules(
+            fused().scan.kernels, fused().scan.rows, loop.length
+        ),
     )
     if decision.implementation == "scan":
         return equation
@@ -92,7 +94,10 @@ def _reason_after_compiling(loop: Loop, scan: CompiledScan, by_speed: bool) -> s
     if not by_speed:
         return None
     forward = scan.kernels.kernels(None, False, False).forward
-    if largest_bytes_ahead(scan) > LARGE_BYTES or plan(forward, scan.rows).name == "step":
+    if (
+        largest_bytes_ahead(scan) > LARGE_BYTES
+        or plan(forward, scan.rows, loop.length).name == "step"
+    ):
         return NoFallback("scan is as fast, as each step fills the GPU by itself")
     return None
 

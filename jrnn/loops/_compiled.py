@@ -94,7 +94,8 @@ class CompiledScan:
     ) -> tuple[Arrays, Arrays]:
         loop, batch_shape = self.kernels.loop, self.kernels.loop.batch_shape
         shared, by_row, by_step = compiler.compute_ahead(self.kernels, constants, streams, 0)
-        start = [to_rows(x, p, batch_shape) for x, p in zip(carries, loop.carries, strict=True)]
+        parts = zip(compiler.to_parts(carries), loop.carries, strict=True)
+        start = [to_rows(x, port, batch_shape) for x, port in parts]
         rows = RowInputs(start, reset_state=[], extras=by_step, context=by_row)
         op = KernelLoop(self.kernels, (self.reverse,), steps)
         [ends], results = apply_kernel(op, [shared], [rows])
@@ -103,7 +104,8 @@ class CompiledScan:
             return jax.vmap(lambda x: from_rows(x, port, batch_shape), in_axes=1)(array)
 
         ends = [from_rows(x, p, batch_shape) for x, p in zip(ends, loop.carries, strict=True)]
-        return ends, list(map(stacked, results, loop.results))
+        results, step = map(stacked, results, loop.results), self.kernels.step
+        return compiler.from_parts(ends, step.carries), compiler.from_parts(results, step.results)
 
 
 def _evaluate_step(

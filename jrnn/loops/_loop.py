@@ -10,6 +10,8 @@ from typing import Any
 from jax.extend import source_info_util
 from jax.extend.core import jaxprs_in_params
 
+from pallas_kernels.recurrence.frontend.trace import count_operands
+
 _PACKAGE = Path(__file__).parents[1]
 _OWN_FOLDERS = tuple(f"{folder}/" for folder in (_PACKAGE, _PACKAGE.with_name("pallas_kernels")))
 
@@ -33,16 +35,8 @@ class Loop:
 
     @classmethod
     def of(cls, equation: Any) -> "Loop":
-        """Each JAX counts the operands in its own way. In all, only a scanned one loses an axis."""
-        options = equation.params
-        body = options["jaxpr"]
-
-        def unscanned(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-            return sum(_rank(x.aval) == _rank(y) for x, y in zip(outer, inner, strict=True))
-
-        carries = unscanned(equation.outvars, body.out_avals)
-        constants = unscanned(equation.invars, body.in_avals) - carries
-        return cls(body, constants, carries, options["length"], options["reverse"], options)
+        options, counts = equation.params, count_operands(equation)
+        return cls(options["jaxpr"], *counts, options["length"], options["reverse"], options)
 
     def split(self, operands: Sequence[Any]) -> list[list[Any]]:
         """The constants, the carries and the streams."""
@@ -89,10 +83,6 @@ def equations_in(jaxpr: Any) -> Iterator[Any]:
             yield equation
             jaxprs += jaxprs_in_params(equation.params)
         seen.add(id(each))
-
-
-def _rank(aval: Any) -> int:
-    return getattr(aval, "ndim", 0)
 
 
 def _is_in_a_library(place: str) -> bool:

@@ -51,7 +51,7 @@ class FusedEngine:
     def schedules(self, directions: list[Direction], xs: jax.Array) -> str:
         compiled, _ = _compile(self, directions[0].params, xs, directions[0].inputs)
         flags = (directions[0].inputs.mask is not None, directions[0].inputs.resets is not None)
-        return compiler.describe_schedules(compiled, len(xs), len(directions), *flags)
+        return compiler.describe_schedules(compiled, len(xs), xs.shape[1], len(directions), *flags)
 
     def __call__(self, directions: list[Direction], xs: jax.Array) -> tuple[list[State], Output]:
         found = _compile(self, directions[0].params, xs, directions[0].inputs)
@@ -67,8 +67,9 @@ class FusedEngine:
         carries, results = on_each_device(
             lambda params, rows: apply_kernel(op, *ahead(params, *rows)), params, (xs, inputs)
         )
-        state = jax.tree.structure(inputs[0].state)
-        return [jax.tree.unflatten(state, own) for own in carries], outputs.unflatten(results)
+        state, step = jax.tree.structure(inputs[0].state), compiled.step
+        states = [jax.tree.unflatten(state, compiler.from_parts(x, step.carries)) for x in carries]
+        return states, outputs.unflatten(compiler.from_parts(results, step.results))
 
 
 @cache_like_jit(0)
@@ -107,7 +108,7 @@ def _compute_ahead(
         weights, context, streams = compiler.compute_ahead(compiled, constants, given, time_axis=1)
         if by_row:  # the directions share the operands of their projections
             streams = {p.name: streams[p.name] for p in compiled.loop.streams if not p.matrix}
-        state, fresh = map(jax.tree.leaves, (own.state, own.reset_state))
+        state, fresh = (compiler.to_parts(jax.tree.leaves(x)) for x in (own.state, own.reset_state))
         shared.append(weights)
         by_row.append(RowInputs(state, own.mask, own.resets, fresh, streams, context))
     return shared, by_row

@@ -10,6 +10,7 @@ host/        XLA's work around the launches
 """
 
 from pallas_kernels.recurrence.compile import CompiledLoop, compile_step
+from pallas_kernels.recurrence.frontend.expansions.pairs import from_parts, to_parts
 from pallas_kernels.recurrence.frontend.trace import TracedStep, trace_step
 from pallas_kernels.recurrence.frontend.unbatch import Batch
 from pallas_kernels.recurrence.host.ahead import compute_ahead, computes_by_row, take_step_in_jax
@@ -33,8 +34,10 @@ __all__ = [
     "compute_ahead",
     "computes_by_row",
     "describe_schedules",
+    "from_parts",
     "size_reason",
     "take_step_in_jax",
     "target_reason",
+    "to_parts",
     "trace_step",
 ]

@@ -7,27 +7,35 @@ import dataclasses
 import functools
 import os
 import sys
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
 
 import jax
 
 from pallas_kernels.recurrence.frontend.differentiate import differentiate
+from pallas_kernels.recurrence.frontend.expand import expand, split_pairs
 from pallas_kernels.recurrence.frontend.hoist import differentiable_inputs, hoist
 from pallas_kernels.recurrence.frontend.lower import lower
-from pallas_kernels.recurrence.frontend.products import find_products, matmuls_by_name
-from pallas_kernels.recurrence.frontend.trace import inline_custom_calls
+from pallas_kernels.recurrence.frontend.products import find_products, has_batch, matmuls_by_name
+from pallas_kernels.recurrence.frontend.rules import NoRuleError
 from pallas_kernels.recurrence.frontend.unbatch import Batch, find_rows, unbatch
 from pallas_kernels.recurrence.ir.operations import NotFusableError, is_float
 from pallas_kernels.recurrence.ir.printer import print_program
 from pallas_kernels.recurrence.ir.program import Program
 from pallas_kernels.recurrence.ir.verifier import verify
+from pallas_kernels.recurrence.passes.folds import unroll_folds
 from pallas_kernels.recurrence.passes.heads import separate_blocks, split_heads
 from pallas_kernels.recurrence.passes.masks import add_masks
 from pallas_kernels.recurrence.passes.numerics import choose_numerics
 from pallas_kernels.recurrence.passes.residuals import Kernels, split_passes
+from pallas_kernels.recurrence.passes.scalars import (
+    is_narrow,
+    may_suit_a_thread,
+    saves_meetings,
+    split_into_scalars,
+)
 from pallas_kernels.recurrence.passes.simplify import simplify
-from pallas_kernels.recurrence.passes.sink import sink_sums
+from pallas_kernels.recurrence.passes.sink import sink_large_totals, sink_sums
 from pallas_kernels.recurrence.passes.slices import cut_into_slices
 
 # The names of the results that have a cotangent, or None where no gradient is taken.
@@ -44,6 +52,7 @@ class CompiledLoop:
         differentiated: The names of the loop's inputs that get a gradient.
         cotangents: The names of all its results that can have one.
         kernels: From `(cotangents, masked, resets)` to the kernels for such a call.
+        time_major: Whether the caller's arrays have time first, as those of `lax.scan` do.
     """
 
     step: Program
@@ -51,6 +60,7 @@ class CompiledLoop:
     differentiated: Collection[str]
     cotangents: frozenset[str]
     kernels: Callable[[Cotangents, bool, bool], Kernels]
+    time_major: bool
 
 
 def compile_step(step: Program, batch: Batch | None = None) -> CompiledLoop:
@@ -61,52 +71,98 @@ def compile_step(step: Program, batch: Batch | None = None) -> CompiledLoop:
     """
     if not step.carries or any(0 in port.shape for port in step.carries):
         raise NotFusableError("has no state, or an empty one")
-    try:
-        return _run_phases(step, batch, hoist_everything=False)
-    except NotFusableError:  # maybe over work that was left in the loop only for speed
-        return _run_phases(step, batch, hoist_everything=True)
+    _check("trace", step)
+    program = _run(expand, _run(split_pairs, step), early=True)
+    for way in _ways(program):
+        try:
+            return _run_phases(step, program, batch, way)
+        except NotFusableError as error:
+            failure = error
+            if isinstance(error, NoRuleError) and way.hoists_everything:
+                break
+    raise failure
 
 
-def _run_phases(step: Program, batch: Batch | None, hoist_everything: bool) -> CompiledLoop:
+class _Way(NamedTuple):
+    """One attempt at a step.
+
+    Attributes:
+        matmuls: Which products with weights go to the tensor cores: "all", those by "plain"
+            matrices and not by block-diagonal ones, or "none". The others are written out.
+        hoists_everything: Whether to leave no work in the loop just for speed.
+        by_thread: Whether one thread is to run each row. If that would be slower, it fails.
+    """
+
+    matmuls: str
+    hoists_everything: bool = False
+    by_thread: bool = False
+
+
+def _ways(program: Program) -> Iterator[_Way]:
+    """From the fastest to the one that takes the most steps."""
+    if may_suit_a_thread(program):
+        yield _Way("none", by_thread=True)
+    dots = [node for node in program.nodes if node.operation == "dot_general"]
+    for matmuls in ["all", "plain"] if any(map(has_batch, dots)) else ["all"]:
+        yield from (_Way(matmuls), _Way(matmuls, hoists_everything=True))
+    if dots:
+        yield _Way("none", hoists_everything=True)
+
+
+def _run_phases(step: Program, loop: Program, batch: Batch | None, way: _Way) -> CompiledLoop:
     """The first three run once. The others run for each kind of call, when one is made.
 
     Two more follow once `vmap` and sharding have fixed the batch (`host/layer.py`): the planner
     chooses a schedule for each kernel, and that emits it.
     """
-    _check("trace", step)
-    loop = _run(find_products, step)
-    loop = _run(hoist, loop, everything=hoist_everything)
+    if way.matmuls != "none":
+        loop = _run(find_products, loop, blocks=way.matmuls == "all")
+    loop = _run(hoist, loop, everything=way.hoists_everything)
     loop = _run(find_rows, loop, batch)
 
     @functools.cache
-    def sliced(cotangents: Cotangents) -> Program:
+    def of_one_row(cotangents: Cotangents) -> Program:
         program = loop
-        if cotangents is not None:
-            with jax.sharding.use_abstract_mesh(mesh):
+        with jax.sharding.use_abstract_mesh(mesh):
+            if cotangents is not None:
                 program = _run(differentiate, program, differentiated, cotangents)
-        program = _run(inline_custom_calls, program)
-        program = _run(unbatch, program)
-        program = _run(sink_sums, program)
+            program = _run(expand, program)
+        return _run(unbatch, program)
+
+    @functools.cache
+    def sliced(cotangents: Cotangents, by_thread: bool) -> Program:
+        program = of_one_row(cotangents)
+        if not by_thread:
+            program = _run(sink_sums, program)
         program = _run(lower, program)
-        program = _run(separate_blocks, program)
-        program = _run(cut_into_slices, program)
-        program = _run(split_heads, program)
+        program = _run(sink_large_totals, program)
+        if by_thread:
+            program = _run(split_into_scalars, program)
+        else:
+            program = _run(unroll_folds, program)
+            program = _run(separate_blocks, program)
+            program = _run(cut_into_slices, program)
+            program = _run(split_heads, program)
         return _run(simplify, program)
 
     @functools.cache
     def kernels(cotangents: Cotangents, masked: bool, resets: bool) -> Kernels:
-        passes = _run(split_passes, sliced(cotangents), matmuls, numerics)
+        passes = _run(split_passes, sliced(cotangents, by_thread), matmuls, numerics)
         return _run(add_masks, passes, masked=masked, resets=resets)
 
     mesh, matmuls = jax.sharding.get_abstract_mesh(), matmuls_by_name(loop)
     differentiated = differentiable_inputs(step, loop)
     every_cotangent = frozenset(port.name for port in loop.results if is_float(port))
-    value = sliced(None)
+    if way.by_thread and not saves_meetings(of_one_row(None)):
+        raise NotFusableError("is too long for one thread")
+    by_thread = way.by_thread or (not matmuls and is_narrow(sliced(None, False)))
+    value = sliced(None, by_thread)
     try:
-        numerics = choose_numerics([value, sliced(every_cotangent)], list(matmuls.values()))
+        derivative = sliced(every_cotangent, by_thread)
     except NotFusableError as error:
-        raise NotFusableError(f"has a derivative that {error}") from None
-    return CompiledLoop(step, loop, differentiated, every_cotangent, kernels)
+        raise type(error)(f"has a derivative that {error}") from None
+    numerics = choose_numerics([value, derivative], list(matmuls.values()))
+    return CompiledLoop(step, loop, differentiated, every_cotangent, kernels, batch is None)
 
 
 def _run(phase: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

@@ -3,6 +3,7 @@
 from pallas_kernels.simt.grid import Grid, SharedMemory, max_polls
 from pallas_kernels.simt.launch import launch
 from pallas_kernels.simt.machine import (
+    INTEGER_INSTRUCTIONS,
     WARP,
     WARPGROUP,
     Buffer,
@@ -15,6 +16,7 @@ from pallas_kernels.simt.machine import (
 )
 
 __all__ = [
+    "INTEGER_INSTRUCTIONS",
     "WARP",
     "WARPGROUP",
     "Buffer",

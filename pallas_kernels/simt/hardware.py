@@ -9,11 +9,13 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir.dialects import arith
 from jax.extend.mlir.dialects import math as mlir_math
 from jax.typing import DTypeLike
 
 from pallas_kernels.simt.grid import Grid
 from pallas_kernels.simt.machine import (
+    INTEGER_INSTRUCTIONS,
     WARPGROUP,
     Buffer,
     Carry,
@@ -375,8 +377,13 @@ class Hardware(Machine):
         return ptx(f"{_APPROXIMATE[name]} $out, $x;", [_FLOAT], pure=True, x=x)[0]
 
     def function(self, name: str, *operands: Value) -> Value:
-        operation = getattr(mlir_math, "powf" if name == "pow" else name)
+        operation = {"pow": mlir_math.powf, "rem": arith.remf}.get(name) or getattr(mlir_math, name)
         return inline(lambda *values: [operation(*values)], [_FLOAT], *operands)[0]
+
+    def integer(self, name: str, *operands: Value) -> Value:
+        named = {f"x{i}": operand for i, operand in enumerate(operands)}
+        text = f"{INTEGER_INSTRUCTIONS[name]} $out, ${', $'.join(named)};"
+        return ptx(text, [_FLOAT if name.endswith("to_float") else _WORD], pure=True, **named)[0]
 
     def _pack_pair(self, low: Value, high: Value, dtype: np.dtype) -> Value:
         if self.target.has(Feature.PACKED_CONVERT):

@@ -23,6 +23,18 @@ from pallas_kernels.target import Feature, Target
 WARP = 32
 WARPGROUP = 128
 
+# Those for which JAX's arithmetic on int32 has no equal. A shift by 32 or more leaves no bit.
+INTEGER_INSTRUCTIONS = {
+    "shift_left": "shl.b32",
+    "shift_right_logical": "shr.u32",
+    "shift_right_arithmetic": "shr.s32",
+    "population_count": "popc.b32",
+    "unsigned_div": "div.u32",
+    "unsigned_rem": "rem.u32",
+    "unsigned_to_float": "cvt.rn.f32.u32",
+    "float_to_unsigned": "cvt.rzi.u32.f32",
+}
+
 Value = jax.Array
 Index = Value | int
 Condition = Value | bool
@@ -301,6 +313,10 @@ class Machine(abc.ABC):
     @abc.abstractmethod
     def function(self, name: str, *operands: Value) -> Value:
         """The float32 function that `jax.lax` calls `name`, at full precision."""
+
+    @abc.abstractmethod
+    def integer(self, name: str, *operands: Value) -> Value:
+        """One of `INTEGER_INSTRUCTIONS`."""
 
     @abc.abstractmethod
     def _pack_pair(self, low: Value, high: Value, dtype: np.dtype) -> Value: ...

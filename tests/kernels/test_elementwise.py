@@ -9,8 +9,8 @@ from jax import nn
 import pallas_kernels
 from pallas_kernels.recurrence import trace_step
 from pallas_kernels.recurrence.codegen.arithmetic import evaluate
+from pallas_kernels.recurrence.frontend.expand import expand
 from pallas_kernels.recurrence.frontend.lower import lower
-from pallas_kernels.recurrence.frontend.trace import inline_custom_calls
 from pallas_kernels.recurrence.passes.numerics import needs_precise_math
 from pallas_kernels.recurrence.passes.slices import cut_into_slices
 from pallas_kernels.simt import WARPGROUP, Grid, launch
@@ -60,7 +60,7 @@ def evaluated(gpu, function, x, *, reproducible=False):
         return value, pull_back(jnp.ones_like(value))
 
     traced = trace_step(step, (), jax.ShapeDtypeStruct((1, 1), jnp.float32), ()).program
-    program = cut_into_slices(lower(inline_custom_calls(traced)))
+    program = cut_into_slices(lower(expand(traced)))
     nodes, values = program.outputs, {program.carries[0].node: [x]}
     precise, exact = needs_precise_math(nodes[:1], nodes[1:]), program.nodes * reproducible
     evaluate(gpu, nodes, values, precise_math=precise, reproducible=exact)

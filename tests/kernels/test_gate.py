@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 import jrnn
-from jrnn._self_check._cases import UNITS, UNROLLED, draw
+from jrnn._self_check._cases import UNITS, UNROLLED, draw, draw_general
 from jrnn._self_check._gate import compare
 from jrnn._self_check._random_steps import RandomCell
 from pallas_kernels import current_target
@@ -15,15 +15,16 @@ from tests.promotion import default_promotion
 SEEDS = range(182)
 
 
-def on_the_simulator_too(seed):
+def on_the_simulator_too(seed, draw=draw):
     marks = () if seed < 2 else pytest.mark.slow if seed < 21 else pytest.mark.gpu
-    return pytest.param(draw(seed), marks=marks, id=str(seed))
+    return pytest.param(draw(seed), marks=marks, id=f"{draw.__name__}-{seed}")
 
 
 @pytest.mark.parametrize(
     "case",
     [
         *map(on_the_simulator_too, SEEDS),
+        *(on_the_simulator_too(seed, draw_general) for seed in range(56)),
         *(
             pytest.param(case, marks=pytest.mark.gpu, id=f"unrolled-{index}")
             for index, case in enumerate(UNROLLED)
@@ -37,6 +38,7 @@ def test_a_case_equals_a_plain_scan(kernels, case, record_property):
         "share of the tolerance", max(comparison.errors.values()) / comparison.tolerance
     )
     assert not comparison.mismatches, case
+    assert case.schedule != "chunk" or "chunk" in comparison.schedules or case.checkpoint_every
     # Some schedules have no tiling for some steps, for exact products, or on some GPUs.
     if type(case.cell) in (jrnn.ElmanCell, jrnn.GRUCell) and current_target().max_cluster > 1:
         assert case.schedule in comparison.schedules or case.products == "exact", case
@@ -44,7 +46,7 @@ def test_a_case_equals_a_plain_scan(kernels, case, record_property):
 
 def test_the_seeds_cover_each_schedule_with_each_type_and_length():
     cases = list(map(draw, SEEDS))
-    assert set(UNITS) == {kind.name for kind in SCHEDULES}
+    assert {*UNITS, draw_general(3).schedule} == {kind.name for kind in SCHEDULES}
 
     def with_each_schedule(describe, expected):
         found = {(case.schedule, describe(case)) for case in cases}

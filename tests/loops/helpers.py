@@ -17,7 +17,7 @@ def results_and_gradients(function, arguments):
     def loss(*arguments):
         results = function(*arguments)
         floats = [x for x in jax.tree.leaves(results) if jnp.issubdtype(x.dtype, jnp.floating)]
-        return sum(jnp.sum(x * normal(1, *x.shape)[0]) for x in floats), results
+        return sum((jnp.sum(x * normal(1, *x.shape)[0]) for x in floats), 0.0), results
 
     return jax.jit(jax.grad(loss, range(len(arguments)), has_aux=True))(*arguments)
 
@@ -31,9 +31,13 @@ def assert_same(ours, theirs, *arguments, limit=None):
             expected = results_and_gradients(theirs, arguments)
     assert types[0] == types[1]
     assert_close(found, expected, limit or 3 * tolerance())
+    for one, other in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+        assert jnp.issubdtype(one.dtype, jnp.inexact) or (one == other).all()
 
 
 def check(program, *arguments, scan=on_kernel, limit=None):
     """`program` takes a function like `lax.scan`, and then the arguments."""
+    with default_promotion():
+        assert "jrnn_kernel" in str(jax.make_jaxpr(functools.partial(program, scan))(*arguments))
     both = (functools.partial(program, each) for each in (scan, jax.lax.scan))
     assert_same(*both, *arguments, limit=limit)

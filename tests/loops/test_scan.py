@@ -11,7 +11,7 @@ from jax import lax
 
 import jrnn
 from jrnn.loops import _chunks
-from tests.loops.helpers import check, on_kernel
+from tests.loops.helpers import assert_same, check, on_kernel
 from tests.promotion import default_promotion
 from tests.recurrence.helpers import normal
 from tests.support import assert_close, tolerance
@@ -142,7 +142,7 @@ def a_linear_loop_in_a_rule(scan, w, xs):
 @pytest.mark.parametrize(
     "program",
     [
-        *(rows_first, rows_last, shared_carries, python_numbers, indexing_by_a_count, no_steps),
+        *(rows_first, rows_last, shared_carries, python_numbers, indexing_by_a_count),
         *map(slow, [in_reverse, no_rows, two_axes_of_rows, mapped_rows, mapped_weights]),
         *map(slow, [constants_by_row, no_inputs, leaves_that_are_none, indexing_by_the_input]),
         *map(slow, [outputs_that_need_no_carry, a_step_of_single_numbers, noise_from_keys]),
@@ -161,6 +161,10 @@ def test_a_carry_is_rounded_to_its_own_type_at_each_step(kernels):
 
     assert_close(count(on_kernel), count(lax.scan), 1e-9)
     assert (count(on_kernel)[0] == 256).all()
+
+
+def test_no_steps(kernels):
+    assert_same(*(functools.partial(no_steps, scan) for scan in (on_kernel, lax.scan)), W, XS)
 
 
 def test_on_scan_it_is_lax_scan():

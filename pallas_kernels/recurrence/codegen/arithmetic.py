@@ -10,12 +10,13 @@ from jax import lax
 
 from pallas_kernels.recurrence.ir.graph import ancestors
 from pallas_kernels.recurrence.ir.nodes import Node
-from pallas_kernels.recurrence.ir.operations import BOOL, FLOAT, ROW
-from pallas_kernels.simt import Machine, Value
+from pallas_kernels.recurrence.ir.operations import BOOL, FLOAT, INTEGER, ROW, Load
+from pallas_kernels.simt import INTEGER_INSTRUCTIONS, Machine, Value
 
 _FUNCTIONS = {
     *("exp", "exp2", "expm1", "log", "log1p", "pow", "sqrt", "rsqrt", "erf", "erfc"),
     *("sin", "cos", "tan", "atan", "sinh", "cosh", "asinh", "floor", "ceil"),
+    *("asin", "acos", "atan2", "acosh", "atanh", "cbrt", "rem"),
 }
 _SIMPLE: dict[str, Callable[..., Value]] = {
     "neg": jnp.negative,
@@ -36,6 +37,7 @@ _SIMPLE: dict[str, Callable[..., Value]] = {
 
 # A thread's share of a slice: its pair of neighbouring units, or the one value of a `ROW` node.
 Share = list[Value]
+Combine = Callable[[Value, Value], Value]
 
 
 def evaluate(
@@ -45,6 +47,7 @@ def evaluate(
     *,
     precise_math: bool,
     reproducible: Collection[Node],
+    load: Callable[[Node, Share], Share] | None = None,
 ) -> None:
     """Adds `outputs` to `values`, with all that lies between the two.
 
@@ -54,24 +57,40 @@ def evaluate(
         values: Those of the inputs, or of any nodes that stand between them and `outputs`.
         precise_math: Whether to compute tanh and the sigmoid to float32's relative accuracy.
         reproducible: The nodes that must come out the same, to the last bit, in every kernel.
+        load: From a `lookup` or a `read`, and its positions, to its values.
     """
     for node in ancestors(outputs, values):
         arithmetic = _Arithmetic(gpu, precise_math, node.dtype == FLOAT and node in reproducible)
         operands = [values[operand] for operand in node.operands]
-        values[node] = [
-            arithmetic.compute(node, [share[unit] for share in operands])
-            for unit in ((0,) if node.width == ROW else (0, -1))
-        ]
+        units = [[share[unit] for share in operands] for unit in (0, -1)[: 1 + (node.width != ROW)]]
+        if load and isinstance(node.parameter, Load):
+            values[node] = load(node, [position for [position] in units])
+        else:
+            values[node] = [arithmetic.compute(node, each) for each in units]
 
 
 def as_pair(share: Share) -> Share:
     return [share[0], share[-1]]
 
 
-def total(terms: Sequence[Value], add: Callable[[Value, Value], Value] = jnp.add) -> Value:
+def total(terms: Sequence[Value], add: Combine = jnp.add) -> Value:
     """A sum as a tree, whose additions don't wait for one another."""
     half = len(terms) // 2
     return terms[0] if len(terms) == 1 else add(total(terms[:half], add), total(terms[half:], add))
+
+
+def combiner(gpu: Machine, node: Node) -> tuple[Combine, Value]:
+    """How a reduction or a fold joins two values, and the value that changes nothing."""
+    limits = (-np.inf, np.inf) if node.dtype == FLOAT else (-(2**31), 2**31 - 1)
+    ways: dict[str, tuple[Combine, float]] = {
+        "reduce_sum": (jnp.add, 0),
+        "reduce_prod": (jnp.multiply, 1),
+        "reduce_max": (gpu.maximum, limits[0]),
+        "reduce_min": (gpu.minimum, limits[1]),
+    }
+    name = node.parameter.reduction if node.operation == "fold" else node.operation
+    combine, identity = ways.get(name, ways["reduce_sum"])
+    return combine, jnp.asarray(identity, node.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,9 +135,14 @@ class _Arithmetic:
             case "round", [x]:
                 return self.round(x, lax.RoundingMethod(node.parameter))
             case "and" | "or", _ if node.dtype != BOOL:
-                masks = [each.operation == "constant" for each in node.operands]
-                pairs = zip(operands, masks, strict=True)
-                return _SIMPLE[node.operation](*(self.gpu.opaque(x) if m else x for x, m in pairs))
+                return _SIMPLE[node.operation](*self.hiding_constants(node, operands))
+            case "rem", _ if node.dtype == INTEGER:
+                return _remainder(*self.hiding_constants(node, operands))
+            case "unsigned_div" | "unsigned_rem" as name, _:  # as XLA defines them for 0
+                x, y = self.hiding_constants(node, operands)
+                return jnp.where(y == 0, x if "rem" in name else -1, self.gpu.integer(name, x, y))
+            case name, _ if name in INTEGER_INSTRUCTIONS:
+                return self.gpu.integer(name, *self.hiding_constants(node, operands))
             case "max", [x, y]:
                 return self.gpu.maximum(x, y)
             case "min", [x, y]:
@@ -136,6 +160,11 @@ class _Arithmetic:
             case name, _ if name in _FUNCTIONS:
                 return self.gpu.function(name, *operands)
         return _SIMPLE[node.operation](*operands)
+
+    def hiding_constants(self, node: Node, operands: list[Value]) -> list[Value]:
+        """For an operation that may test a bit. `Machine.opaque` says why."""
+        masks = (x.operation == "constant" and x.dtype == INTEGER for x in node.operands)
+        return [self.gpu.opaque(x) if m else x for x, m in zip(operands, masks, strict=True)]
 
     def add(self, x: Value, y: Value) -> Value:
         return self.gpu.multiply_add(x, 1.0, y) if self.reproducible else x + y
@@ -179,6 +208,11 @@ def _divide_integers(x: Value, y: Value) -> Value:
     """Gives what XLA does in the two cases that a GPU leaves undefined."""
     quotient = lax.div(x, jnp.where((y == 0) | (y == -1), 1, y))
     return jnp.where(y == 0, -1, jnp.where(y == -1, -x, quotient))
+
+
+def _remainder(x: Value, y: Value) -> Value:
+    """Likewise."""
+    return jnp.where(y == 0, x, lax.rem(x, jnp.where((y == 0) | (y == -1), 1, y)))
 
 
 def _select(which: Value, cases: list[Value]) -> Value:

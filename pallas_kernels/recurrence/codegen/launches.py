@@ -6,11 +6,14 @@ will need, it leaves in global memory.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from pallas_kernels.recurrence.codegen.arithmetic import Share
+from pallas_kernels.recurrence.codegen.folds import run_fold
 from pallas_kernels.recurrence.codegen.step_range import StepRange
 from pallas_kernels.recurrence.codegen.thread_tile import ThreadTile
 from pallas_kernels.recurrence.codegen.values import Memory, ThreadProgram, Values
@@ -26,7 +29,10 @@ STEP = "step"  # the name of the array that has the step's index
 
 
 class StagePorts(NamedTuple):
-    """A product, a reduction or a gather, with the arrays that go into it and come out."""
+    """One node of a stage, with the arrays that go into it and come out.
+
+    XLA leaves a fold's operands as they are, under the results' name, and the next launch folds.
+    """
 
     node: Node
     operands: Port
@@ -40,6 +46,8 @@ def stage_ports(kernel: Kernel, stage: Stage) -> Iterator[StagePorts]:
             given = product.dtype, product.inner
             dtype = FLOAT if kernel.numerics.branches else product.dtype
             made = dtype, product.outer, tuple(multiply(product, node.operands))
+        elif node.operation == "fold":
+            given, made = (INTEGER, node.parameter.widths), (node.dtype, (node.width,), (node,))
         elif node.operation == "gather":
             given, made = (INTEGER, (node.width, *node.parameter)), (INTEGER, node.shape, (node,))
         else:
@@ -106,7 +114,7 @@ class Launch:
 
         if current:
             given = [slot for slot in slots(self.given) if slot.node in self.kernel.levels]
-            known = [{slot.node: t.read(slot, t.tile.batch_row) for slot in given} for t in threads]
+            known = [{slot.node: self._receive(t, slot) for slot in given} for t in threads]
             last = now = list(map(functools.partial(compute, current, step), threads, known))
         if following:
             carries = [
@@ -126,6 +134,15 @@ class Launch:
             for thread, own in zip(threads, carries, strict=True):
                 thread.store_carries(list(own.values()), step == step_range.steps)
         gpu.store(memory.written[STEP].at(0), [step], (gpu.block == 0) & (gpu.thread == 0))
+
+    def _receive(self, thread: ThreadProgram, slot: Slot) -> Share:
+        tile, node, buffers = thread.tile, slot.node, thread.memory.read
+        if node.operation != "fold" or not slot.port.heads_first:
+            return thread.read(slot, tile.batch_row)
+        buffer, widths = buffers[slot.port.name], node.parameter.widths
+        row = jnp.minimum(tile.row_by_head(tile.batch_row), math.prod(buffer.shape[:-1]) - 1)
+        starts = [self.kernel.columns(widths[:index]) for index in range(len(widths))]
+        return run_fold(tile, node, buffers, buffer.at(row), starts)
 
     def _nodes(self) -> list[Node]:
         nodes = ancestors(self.current.targets, nodes_of(self.given)) if self.current else []

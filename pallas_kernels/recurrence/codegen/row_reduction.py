@@ -6,13 +6,13 @@ the same bits, and the order of a sum never varies.
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels.recurrence.codegen.arithmetic import Share, total
+from pallas_kernels.recurrence.codegen.arithmetic import Combine, Share, combiner, total
 from pallas_kernels.recurrence.codegen.matmul import Region
 from pallas_kernels.recurrence.codegen.thread_tile import ThreadTile
 from pallas_kernels.recurrence.ir.nodes import Node
@@ -22,18 +22,6 @@ from pallas_kernels.recurrence.planning.kernel import Stage
 from pallas_kernels.recurrence.planning.matmul_tiling import PAIRS, TILE
 from pallas_kernels.recurrence.planning.problem import reduction_words
 from pallas_kernels.simt import Machine, Shared, Value, split_index
-
-Combine = Callable[[Value, Value], Value]
-
-
-def combiner(gpu: Machine, node: Node) -> tuple[Combine, Value]:
-    """How a reduction joins two values, and the value that changes nothing."""
-    limits = (-np.inf, np.inf) if node.dtype == FLOAT else (-(2**31), 2**31 - 1)
-    combine, identity = {
-        "reduce_max": (gpu.maximum, limits[0]),
-        "reduce_min": (gpu.minimum, limits[1]),
-    }.get(node.operation, (jnp.add, 0))
-    return combine, jnp.asarray(identity, node.dtype)
 
 
 class RowReductions:

@@ -8,7 +8,7 @@ from pallas_kernels.recurrence.codegen.exchange import Exchange
 from pallas_kernels.recurrence.codegen.gather import Gathers
 from pallas_kernels.recurrence.codegen.matmul import Region, TensorCoreMatmul
 from pallas_kernels.recurrence.codegen.row_reduction import RowReductions
-from pallas_kernels.recurrence.codegen.thread_tile import ThreadTile
+from pallas_kernels.recurrence.codegen.thread_tile import Buffers, ThreadTile
 from pallas_kernels.recurrence.ir.nodes import Node
 from pallas_kernels.recurrence.planning.config import StageTiling
 from pallas_kernels.recurrence.planning.kernel import Kernel, Stage
@@ -38,6 +38,7 @@ class SharedStage:
         tiling: StageTiling,
         exchanges: Exchanges,
         open_matmul: Callable[[MatmulTiling, Region, Region], TensorCoreMatmul],
+        tables: Buffers,
     ) -> None:
         self.kernel, self.exchanges = kernel, exchanges
         nodes = {node.parameter: node for node in stage.products}
@@ -54,9 +55,11 @@ class SharedStage:
             regions = take(operands, each.operand_words), take(partials, each.partial_words)
             self.matmuls[nodes[each.product]] = open_matmul(each, *regions)
         region = Region(exchanges.gathered, filled[exchanges.gathered])
-        self.reductions = stage.reductions and RowReductions(gpu, tiling, stage, region)
+        self.reductions = (
+            RowReductions(gpu, tiling, stage, region) if tiling.reduction_words else None
+        )
         region = region._replace(start=region.start + tiling.all_reduction_words)
-        self.gathers = Gathers(gpu, tiling.config, stage, region) if stage.gathers else None
+        self.gathers = Gathers(gpu, tiling.config, stage, region, tables) if stage.gathers else None
 
     def send(self, step: Value, tile: ThreadTile, values: Mapping[Node, Share]) -> list[Share]:
         for node, matmul in self.matmuls.items():
@@ -90,7 +93,9 @@ class SharedStage:
             matmul.multiply(step)
 
     def receive(self, step: Value, tile: ThreadTile, sent: list[Share]) -> dict[Node, Share]:
-        values = self.reductions.receive(step, tile) if self.reductions else {}
+        values = (
+            self.reductions.receive(step, tile) if self.reductions and self.reductions.nodes else {}
+        )
         values |= self.gathers.receive(step, tile, sent) if self.gathers else {}
         for node, matmul in self.matmuls.items():
             results = self.kernel.results_of[node]

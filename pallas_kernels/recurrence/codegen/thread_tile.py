@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from pallas_kernels.recurrence.codegen.arithmetic import Share, as_pair
+from pallas_kernels.recurrence.codegen.layout import TimeMajor
 from pallas_kernels.recurrence.ir.operations import BOOL, INTEGER, ROW
 from pallas_kernels.recurrence.planning.config import Config
 from pallas_kernels.recurrence.planning.kernel import Slot, padded_width
@@ -69,15 +70,24 @@ class ThreadTile:
 
     def address(self, buffers: Buffers, slot: Slot, row: Value | int) -> Global:
         """Where this pair lies in a row of an array."""
-        problem, buffer = self.config.problem, buffers[slot.port.name]
-        position, column = self.position, self.position.head * (buffer.shape[-1] // problem.heads)
-        if slot.port.heads_first:
-            row += (position.weight_set * (problem.heads - 1) + position.head) * problem.batch
-            column = jnp.int32(0)
-        before = sum(padded_width(w, problem.alignment) for w in slot.port.widths[: slot.position])
+        problem, buffer, port = self.config.problem, buffers[slot.port.name], slot.port
+        column = self.position.head * (buffer.shape[-1] // problem.heads)
+        before = sum(padded_width(w, problem.alignment) for w in port.widths[: slot.position])
+        if port.heads_first:
+            row, column = self.row_by_head(row), jnp.int32(0)
+        elif isinstance(buffer, TimeMajor):
+            weight_set, before = self.position.weight_set, before * problem.batch
+            row -= (self.batch_row - weight_set) * buffer.shape[1]
+            own = self.batch_row - weight_set * problem.batch
+            column += own * padded_width(slot.width, problem.alignment)
         address = buffer.at(row, column + self.units[slot.width].first) + before
         # It is used once, so it shouldn't push streamed weights out of L2.
         return dataclasses.replace(address, evict_first=self.config.streamed > 0)
+
+    def row_by_head(self, row: Value | int) -> Value:
+        """What a row of the batch is in an array `[heads, B, ...]` for each set of weights."""
+        problem, position = self.config.problem, self.position
+        return row + (position.weight_set * (problem.heads - 1) + position.head) * problem.batch
 
     def load(
         self, buffers: Buffers, slot: Slot, row: Value | int, where: Value | bool = True
@@ -99,9 +109,8 @@ class ThreadTile:
         where = self.units[width].stored & where
         if width == ROW:  # every thread of the row has it
             where &= (self.position.rank == 0) & (self.unit_tile == 0) & (self.pair == 0)
-        pair = self.without_padding(
-            share, width, padded_width(width, self.config.problem.alignment)
-        )
+        columns = padded_width(width, self.config.problem.alignment)
+        pair = self.without_padding(share, width, columns)[:columns]
         if dtype == INTEGER:
             words = [jnp.where(x, 1, 0) if x.dtype == BOOL else x for x in pair]
         else:

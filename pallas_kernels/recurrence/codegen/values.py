@@ -1,12 +1,14 @@
 """A program as one thread tile runs it: loading, computing and storing its share of the nodes."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 
 from pallas_kernels.recurrence.codegen.arithmetic import Share, as_pair, evaluate, total
+from pallas_kernels.recurrence.codegen.folds import look_up
 from pallas_kernels.recurrence.codegen.thread_tile import Buffers, ThreadTile
 from pallas_kernels.recurrence.ir.graph import ancestors
 from pallas_kernels.recurrence.ir.nodes import Node
@@ -75,11 +77,14 @@ class ThreadProgram:
         for node in ancestors(nodes, known):
             if read and node in kernel.inputs:
                 known[node] = read(kernel.inputs[node])
-        options = {
-            "precise_math": kernel.numerics.precise_math,
-            "reproducible": kernel.reproducible,
-        }
-        evaluate(self.gpu, nodes, known, **options)  # type: ignore[arg-type]
+        evaluate(
+            self.gpu,
+            nodes,
+            known,
+            precise_math=kernel.numerics.precise_math,
+            reproducible=kernel.reproducible,
+            load=functools.partial(look_up, self.tile, self.memory.read),
+        )
         return known
 
     def share(self, values: Values, slot: Slot) -> Share:

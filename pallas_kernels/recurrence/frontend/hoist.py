@@ -5,7 +5,8 @@ That is ordinary JAX, at the caller's own shapes, and JAX differentiates it. So 
 Some of it would cost more to write and read again than to do in the loop, and is left there: a
 broadcast, a widening cast, a step's split into parts. So is a *projection*, the product of a stream
 by weights, which the host takes straight into the kernel's layout, and the elementwise work that
-follows it, such as adding a bias.
+follows it, such as adding a bias. So is all elementwise work of the carry's size in a wide step
+with no product, as memory's bandwidth bounds that loop.
 """
 
 import collections
@@ -14,6 +15,7 @@ from collections.abc import Iterable, Sequence
 import jax
 from jax.extend.core import jaxprs_in_params
 
+from pallas_kernels.recurrence.frontend.expand import expand
 from pallas_kernels.recurrence.frontend.lowerings import FEW
 from pallas_kernels.recurrence.frontend.rules import describe, is_linear, kind_of
 from pallas_kernels.recurrence.frontend.trace import (
@@ -21,13 +23,13 @@ from pallas_kernels.recurrence.frontend.trace import (
     aval_of,
     call,
     evaluate,
-    inline_custom_calls,
     make_argument,
     named,
 )
-from pallas_kernels.recurrence.ir.graph import ancestors, dependents
+from pallas_kernels.recurrence.ir.graph import ancestors, dependents, users
 from pallas_kernels.recurrence.ir.nodes import Node, with_operands
 from pallas_kernels.recurrence.ir.operations import (
+    BOOL,
     FLOAT,
     HALVES,
     Equation,
@@ -35,6 +37,8 @@ from pallas_kernels.recurrence.ir.operations import (
     is_float,
 )
 from pallas_kernels.recurrence.ir.program import INPUTS, Port, Program, nodes_of, operand_name
+
+_WIDE = 2048  # entries of a carry, in all its rows
 
 
 def hoist(program: Program, *, everything: bool = False) -> Program:
@@ -49,7 +53,9 @@ def hoist(program: Program, *, everything: bool = False) -> Program:
     for node in program.nodes:
         if node in of_step and _changes_under_vmap(node):
             raise NotFusableError(f"draws from an rbg key in {describe(node)}; use a threefry key")
-    inside = of_carry if everything else of_carry | _projected(program, of_step, of_carry)
+    inside = set(of_carry)
+    if not everything:
+        inside |= _projected(program, of_step, of_carry) | _streamed(program, of_step, of_carry)
 
     ports: dict[str, list[Port]] = collections.defaultdict(list)
     ahead: dict[str, Node] = {}
@@ -148,11 +154,27 @@ def _projected(program: Program, of_step: set[Node], of_carry: set[Node]) -> set
             follows = True
         else:
             fits = all(source.size == node.size or source in of_norms for source in sources)
-            follows = fits and (kind_of(node) is not None or node.operation in CUSTOM_CALLS)
+            follows = fits and (
+                kind_of(node) in ("elementwise", "move") or node.operation in CUSTOM_CALLS
+            )
         if follows:
             found.add(node)
             if kind_of(node) == "reduction" or of_norms.issuperset(sources):
                 of_norms.add(node)
+    return found
+
+
+def _streamed(program: Program, of_step: set[Node], of_carry: set[Node]) -> set[Node]:
+    """The elementwise work that leads straight to the carry's, where memory bounds the loop."""
+    size = max(port.node.size for port in program.carries)
+    if size < _WIDE or any(node.operation == "matmul" for node in program.nodes):
+        return set()
+    found, readers = set(of_carry), users(program.nodes)
+    for node in reversed(program.nodes):
+        is_cheap = kind_of(node) == "elementwise" or node.operation == "custom_jvp_call"
+        is_plain = all(x.dtype in (FLOAT, BOOL, *HALVES) for x in (node, *node.operands))
+        if is_cheap and is_plain and node in of_step and node.size == size:
+            found |= {node} if found.issuperset(readers[node]) else set()
     return found
 
 
@@ -202,6 +224,6 @@ def _has_linear_pullback(node: Node) -> bool:
 
     cotangent = make_argument(aval_of(node))
     results = named("gradient", call(pull_back, cotangent, *operands))
-    nodes = inline_custom_calls(Program(results=results)).nodes
+    nodes = expand(Program(results=results)).nodes
     variables = dependents([cotangent], nodes)
     return all(is_linear(each, variables) for each in variables - {cotangent})

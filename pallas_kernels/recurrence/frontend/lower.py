@@ -5,10 +5,9 @@ import numpy as np
 from pallas_kernels.recurrence.frontend.lowerings import cast
 from pallas_kernels.recurrence.frontend.rules import rule_of
 from pallas_kernels.recurrence.ir.graph import rewrite
-from pallas_kernels.recurrence.ir.nodes import Node, constant, make_input, make_node
+from pallas_kernels.recurrence.ir.nodes import Node, constant, known_array, make_input, make_node
 from pallas_kernels.recurrence.ir.operations import (
     FLOAT,
-    HALVES,
     NotFusableError,
     register_type,
     storage_type,
@@ -30,7 +29,7 @@ def lower(program: Program) -> Program:
         inputs[port.node] = make_node("input", FLOAT, port.shape, parameter=port.name)
 
     def rounded(port: Port) -> Port:
-        return port if port.primal else port.with_nodes([cast(port.node, port.dtype)])
+        return port if port.primal else port.with_nodes([cast(port.node, port.dtype, port.dtype)])
 
     program = program.with_outputs(rewrite(program.outputs, _lower_node, inputs))
     program = program.map_ports(lambda port: port.with_nodes([inputs[port.node]]), INPUTS)
@@ -39,21 +38,15 @@ def lower(program: Program) -> Program:
 
 
 def _lower_node(node: Node, operands: list[Node]) -> Node:
-    if node.operation == "constant":
-        return constant(node.parameter) if node.dtype in HALVES else node
-    if node.operation == "array":
-        return _lower_node(_as_number(node), [])
+    if node.operation == "constant":  # a literal may have 64 bits until it is cast
+        return node if node.dtype.itemsize > 4 else known_array(np.asarray(node.parameter))
     if not node.size:  # as a part of a concatenation, it is left out
         return constant(0, register_type(node.dtype))
-    return rule_of(node).lower(node, operands)
-
-
-def _as_number(array: Node) -> Node:
-    """Only a custom derivative's own arrays are left in the loop. The others were hoisted."""
-    try:
-        entries = np.asarray(array.parameter.value, array.dtype).ravel()
-    except TypeError:
-        raise NotFusableError("closes over a traced array; make it a parameter") from None
-    if entries.tobytes() != entries[:1].tobytes() * entries.size:
-        raise NotFusableError("has a custom derivative that closes over an array")
-    return constant(entries[0], array.dtype)
+    if node.operation == "array":  # of an expansion or a custom derivative: the others were hoisted
+        try:
+            return known_array(np.asarray(node.parameter.value, node.dtype))
+        except TypeError:
+            raise NotFusableError("closes over a traced array; make it a parameter") from None
+    lowering = rule_of(node).lower
+    assert lowering
+    return lowering(node, operands)

@@ -4,31 +4,31 @@ Each function takes a node of one row, and its operands as flat arrays. It reads
 node and from the node's own operands, since an equation's parameters still count all the rows.
 """
 
-import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels.recurrence.frontend import integers
 from pallas_kernels.recurrence.ir import nodes
-from pallas_kernels.recurrence.ir.index_maps import row_major, run, strided
-from pallas_kernels.recurrence.ir.nodes import Node, constant, make_node, place, view
+from pallas_kernels.recurrence.ir.index_maps import row_major, strided
+from pallas_kernels.recurrence.ir.nodes import Node, known_array, make_node, place, view
 from pallas_kernels.recurrence.ir.operations import (
     BOOL,
     COMPARISONS,
     FLOAT,
     HALVES,
     INTEGER,
+    Fold,
     NotFusableError,
+    is_integer,
     register_type,
 )
 
-# The most entries that a thread reduces in turn, and the most reductions of a row at once.
+# The most slices that one operation is cut into.
 FEW = 16
 _TAKE_BOOLS = {"and", "or", "xor", "not", "select_n"}
-_PAIRWISE = {"reduce_sum": "add", "reduce_max": "max", "reduce_min": "min"}
 
 
 # Elementwise operations
@@ -40,39 +40,53 @@ def elementwise(node: Node, operands: list[Node]) -> Node:
     parameter = options.get("y", options.get("rounding_method"))
     pairs = zip(operands, node.operands, strict=True)
     operands = [_broadcast(x, like.shape, range(len(like.shape)), node.shape) for x, like in pairs]
+    like = node.operands[0]
     if name in ("pow", "mul"):  # their operands may have other types than their results
-        operands = [cast(operand, dtype) for operand in operands]
+        like, wide = node, node.dtype if is_integer(node) else dtype
+        operands = [
+            cast(x, old.dtype, wide) for x, old in zip(operands, node.operands, strict=True)
+        ]
     for operand in operands:
         register_type(operand.dtype)
+    if is_integer(like) and name != "select_n":
+        return integers.arithmetic(name, like.dtype, operands, parameter)
     if name not in _TAKE_BOOLS and operands[0].dtype == BOOL:
-        integers = [cast(operand, INTEGER) for operand in operands]
-        return cast(
-            nodes.elementwise(name, BOOL if name in COMPARISONS else INTEGER, integers), BOOL
-        )
+        numbers = [nodes.convert(operand, INTEGER) for operand in operands]
+        result = nodes.elementwise(name, BOOL if name in COMPARISONS else INTEGER, numbers)
+        return nodes.convert(result, BOOL)
     return nodes.elementwise(name, dtype, operands, parameter)
 
 
 def convert(node: Node, operands: list[Node]) -> Node:
-    return cast(operands[0], node.dtype)
+    return cast(operands[0], node.operands[0].dtype, node.dtype)
 
 
 def bitcast(node: Node, operands: list[Node]) -> Node:
-    if {node.dtype, node.operands[0].dtype} - {FLOAT, INTEGER}:
+    if node.dtype.itemsize != 4 or node.operands[0].dtype.itemsize != 4:
         raise NotFusableError("reads the bits of a number that doesn't have 32")
-    return nodes.elementwise(node.operation, node.dtype, operands)
+    return nodes.reinterpret(operands[0], register_type(node.dtype))
 
 
-def cast(node: Node, dtype: Any) -> Node:
-    """A cast. One to 16 bits rounds, and arithmetic on its result is float32 all the same."""
+def cast(node: Node, old: np.dtype, new: np.dtype) -> Node:
+    """A cast between JAX's types. One to 16 bits rounds, though the result is held as float32."""
     if node.operation == "constant":  # a literal may have 64 bits
         with np.errstate(all="ignore"):
-            value = node.parameter.astype(dtype)
-        if jnp.issubdtype(dtype, jnp.floating) or value == node.parameter:
-            return constant(value, FLOAT if dtype in HALVES else dtype)
+            given = np.asarray(node.parameter).astype(old)
+            value = given.astype(new)
+        if jnp.issubdtype(new, jnp.floating) or value == given:
+            return known_array(value)
     register_type(node.dtype)
-    if dtype not in HALVES or (node.operation, node.parameter) == ("round_to", dtype):
-        return nodes.convert(node, register_type(dtype))
-    return nodes.elementwise("round_to", FLOAT, [nodes.convert(node, FLOAT)], dtype)
+    if register_type(new) == INTEGER:
+        if node.dtype == FLOAT:
+            return integers.from_float(node, new)
+        whole = nodes.convert(node, INTEGER)
+        return whole if np.can_cast(old, new) else integers.wrapped(whole, new)
+    if new == BOOL:
+        return nodes.convert(node, BOOL)
+    wide = integers.to_float(node, old)
+    if new not in HALVES or (node.operation, node.parameter) == ("round_to", new):
+        return wide
+    return nodes.elementwise("round_to", FLOAT, [wide], new)
 
 
 # Moves
@@ -172,23 +186,33 @@ def _strides(node: Node) -> list[int]:
 
 
 def reduce(node: Node, operands: list[Node]) -> Node:
-    """Short reductions are elementwise, over slices. Each long one takes the threads of a row."""
-    [operand], shape, axes = operands, node.operands[0].shape, node.parameter["axes"]
+    """That of a whole row, or a `fold`."""
+    shape, axes = node.operands[0].shape, node.parameter["axes"]
     if register_type(node.dtype) == BOOL:
         raise NotFusableError(f"takes `{node.operation}` of booleans")
-    others = [axis for axis in range(len(shape)) if axis not in axes]
-    terms, groups = (
-        strided(0, [shape[axis] for axis in own], [_strides(node)[axis] for axis in own])
-        for own in (axes, others)
-    )
-    if terms.size == 1 or (groups.size > 1 and terms.size <= FEW):
-        parts = [view(operand, groups._replace(offset=int(x))) for x in terms.positions()]
-        return functools.reduce(functools.partial(nodes.apply, _PAIRWISE[node.operation]), parts)
-    if groups.size > FEW:
-        raise NotFusableError(f"takes `{node.operation}` over {groups.size} parts of a row")
-    parts = [view(operand, terms._replace(offset=int(x))) for x in groups.positions()]
-    totals = [nodes.reduce(node.operation, [part], [terms.size]) for part in parts]
-    return place(groups.size, [(run(index, 1), total) for index, total in enumerate(totals)])
+    order = [*axes, *(axis for axis in range(len(shape)) if axis not in axes)]
+    terms = view(operands[0], strided(0, *([x[i] for i in order] for x in (shape, _strides(node)))))
+    fold = Fold(node.operation, math.prod(shape[axis] for axis in axes))
+    orders = node.operation in ("reduce_max", "reduce_min")
+    terms = integers.in_signed_order(terms, node.dtype) if orders else terms
+    if fold.terms > 1 and node.size == 1:
+        terms = nodes.reduce(node.operation, [terms], [fold.terms])
+    elif fold.terms > 1:
+        terms = make_node("fold", terms.dtype, (node.size,), [terms], fold)
+    if orders:
+        return integers.in_signed_order(terms, node.dtype)
+    return integers.wrapped(terms, node.dtype) if is_integer(node) else terms
+
+
+def take(node: Node, operands: list[Node]) -> Node:
+    """Its parameter is where each entry starts from, and each indexed axis's size and stride."""
+    axes = list(zip(node.parameter["axes"], node.operands[0].shape, _strides(node), strict=True))
+    strides = {axis: stride for axis, _, stride in axes}
+    starts = strided(0, node.shape, [strides.get(axis, 0) for axis in range(len(node.shape))])
+    indexed = tuple((size, stride) for axis, size, stride in axes if axis is None)
+    if not operands[0].shape:
+        return operands[0]
+    return make_node("take", operands[0].dtype, (node.size,), operands, (starts, indexed))
 
 
 def matmul(node: Node, operands: list[Node]) -> Node:

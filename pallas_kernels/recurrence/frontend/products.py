@@ -62,7 +62,7 @@ def find_products(program: Program, *, blocks: bool = True) -> Program:
     of_carry = dependents(nodes_of(program.carries), program.nodes)
     of_step = dependents([*of_carry, *nodes_of(program.streams)], program.nodes)
     dots = [node for node in program.nodes if node.operation == "dot_general" and node in of_step]
-    terms = {dot: _terms(dot, of_step, of_carry) for dot in dots if blocks or not _has_batch(dot)}
+    terms = {dot: _terms(dot, of_step, of_carry) for dot in dots if blocks or not has_batch(dot)}
     sharing: dict[_Operand, list[_Term]] = {}
     for term in itertools.chain(*terms.values()):
         sharing.setdefault(term.operand, []).append(term)
@@ -77,14 +77,12 @@ def find_products(program: Program, *, blocks: bool = True) -> Program:
                 products |= zip(group, _multiply(parts, group), strict=True)
         if own := terms.get(node):
             new[node] = _as_result(own[0], [products[term] for term in own])
-        elif node in terms and node in of_carry and blocks and _is_elementwise(node):
-            new[node] = call(functools.partial(_multiply_and_sum, node), *operands)
         else:
             new[node] = with_operands(node, operands)
     return program.with_outputs(new[node] for node in program.outputs)
 
 
-def _has_batch(dot: Node) -> bool:
+def has_batch(dot: Node) -> bool:
     return bool(_Axes.of(dot, 0).batch)
 
 
@@ -92,18 +90,6 @@ def _is_elementwise(dot: Node) -> bool:
     """Whether it takes no more multiplications than an operand has entries, or sums nothing."""
     frees = [_Axes.of(dot, side).sizes(dot.operands[side].shape)[1] for side in (0, 1)]
     return not _Axes.of(dot, 0).summed or all(size == 1 for free in frees for size in free)
-
-
-def _multiply_and_sum(dot: Node, left: jax.Array, right: jax.Array) -> jax.Array:
-    """A `dot_general`, with both operands as `[*batch, *left's free, *right's free, *summed]`."""
-    axes, dtype = [_Axes.of(dot, side) for side in (0, 1)], dot.dtype
-    left, right = (x.transpose(*sum(own, ())) for x, own in zip((left, right), axes, strict=True))
-    first, second = itertools.accumulate([len(axes[0].batch), len(axes[0].free)])
-    left = jnp.expand_dims(left, range(second, second + len(axes[1].free)))
-    right = jnp.expand_dims(right, range(first, second))
-    wide = product_type(dtype) if is_float(dot) else dtype
-    terms = left.astype(wide) * right.astype(wide)
-    return terms.sum(range(len(dot.shape), terms.ndim), dtype=wide).astype(dtype)
 
 
 def _terms(dot: Node, of_step: set[Node], of_carry: set[Node]) -> list[_Term]:
@@ -137,7 +123,7 @@ def _terms(dot: Node, of_step: set[Node], of_carry: set[Node]) -> list[_Term]:
 
 def _is_plain(dot: Node) -> bool:
     """Whether it sums over something, and has no batch axes."""
-    return bool(_Axes.of(dot, 0).summed) and not _has_batch(dot)
+    return bool(_Axes.of(dot, 0).summed) and not has_batch(dot)
 
 
 def _matmul_of(dot: Node) -> Matmul:

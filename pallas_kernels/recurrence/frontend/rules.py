@@ -1,14 +1,30 @@
 """The table of what the kernels can do with the carry: one rule for each JAX primitive.
 
-A primitive that isn't here leaves the loop on `lax.scan`. To add one, give it a rule. If it can't
-be lowered to the operations of `ir/operations.py`, give `codegen/arithmetic.py` its instructions.
+A primitive that isn't here leaves the loop on `lax.scan`. To add one, give it an expansion into
+those that are. If it has none, give it a lowering to the operations of `ir/operations.py`, and if
+need be give `codegen/arithmetic.py` its instructions.
 """
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
 
 from pallas_kernels.recurrence.frontend import lowerings
+from pallas_kernels.recurrence.frontend.expansions import (
+    choosing,
+    control,
+    indexing,
+    linear_algebra,
+    pairs,
+    random_numbers,
+)
+from pallas_kernels.recurrence.frontend.trace import CUSTOM_CALLS, call, inline
 from pallas_kernels.recurrence.ir.nodes import Node, is_zero
 from pallas_kernels.recurrence.ir.operations import Equation, NotFusableError, is_float
 
@@ -16,6 +32,12 @@ from pallas_kernels.recurrence.ir.operations import Equation, NotFusableError, i
 # matching axis of each operand, or None where that operand is the same all along it.
 ParallelAxes = dict[int, Sequence[int | None]]
 Linearity = Callable[[Node, Collection[Node]], bool]
+# From a node and its operands to all the results of its equation, or to None if it stays.
+Expansion = Callable[[Node, Sequence[Node], control.Expander], list[Node] | None]
+
+
+class NoRuleError(NotFusableError):
+    """No other way of compiling the step can help."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,18 +45,23 @@ class Rule:
     """What the compiler knows of a primitive.
 
     Attributes:
-        kind: "elementwise", "move", "reduction" or "product".
+        kind: Its line of the table in docs/kernels.md. Those of the kinds "elementwise", "move",
+            "reduction" and "product" are lowered, and the others are expanded.
         parallel_axes: Where rows can pass through it. None if it keeps the order of all entries.
         lower: From its node in one row, and its lowered operands, to a flat array.
         is_linear: Whether a node is linear in those of its operands that are among some variables.
         finite: Whether it and its derivative are finite at all finite numbers, overflow aside.
+        early, late: Its expansions: one that is tried before anything else is done, and one that
+            waits for differentiation.
     """
 
     kind: str
-    parallel_axes: Callable[[Node], ParallelAxes] | None
-    lower: Callable[[Node, list[Node]], Node]
+    parallel_axes: Callable[[Node], ParallelAxes] | None = None
+    lower: Callable[[Node, list[Node]], Node] | None = None
     is_linear: Linearity = lambda node, variables: False
     finite: bool = True
+    early: Expansion | None = None
+    late: Expansion | None = None
 
 
 # How rows pass through
@@ -96,6 +123,14 @@ def _free_axes(node: Node) -> ParallelAxes:
     return {axis: [axis, None] for axis in range(len(node.shape) - multiplied)}
 
 
+def _taken_axes(node: Node) -> ParallelAxes:
+    own, indices = node.parameter["axes"], len(node.operands) - 1
+    return {
+        axis: [own.index(axis) if axis in own else None, *[axis] * indices]
+        for axis in range(len(node.shape))
+    }
+
+
 # Linearity
 
 
@@ -131,6 +166,31 @@ def _move(names: str, parallel_axes: Callable | None, lower: Callable) -> dict[s
     return dict.fromkeys(names.split(), Rule("move", parallel_axes, lower, _in_all))
 
 
+def _in_jax(function: Callable[..., Any]) -> Expansion:
+    """A function of arrays as an expansion. It gets those parameters that it has keywords for."""
+    keywords = inspect.signature(function).parameters
+
+    def expansion(node: Node, operands: Sequence[Node], _: Any) -> list[Node]:
+        equation = node.parameter.equation
+        options = {name: value for name, value in equation.params.items() if name in keywords}
+        leading = [equation] if "equation" in keywords else []
+        return jax.tree.leaves(call(partial(function, *leading, **options), *operands))
+
+    return expansion
+
+
+def _late(kind: str, functions: dict[str, Callable], early: Any = None) -> dict[str, Rule]:
+    return {k: Rule(kind, finite=False, early=early, late=_in_jax(f)) for k, f in functions.items()}
+
+
+def _early(kind: str, expansions: dict[str, Expansion]) -> dict[str, Rule]:
+    return {k: Rule(kind, finite=False, early=each) for k, each in expansions.items()}
+
+
+def _scatter(*reduction: Any) -> Callable[..., jax.Array]:
+    return partial(indexing.scatter, indexing.reducing(*reduction))
+
+
 RULES: dict[str, Rule] = {
     **_elementwise("add add_any sub neg select_n", is_linear=_in_all),
     **_elementwise("mul", is_linear=_in_one),
@@ -139,7 +199,8 @@ RULES: dict[str, Rule] = {
     **_elementwise("floor ceil round eq ne lt le gt ge is_finite and or xor not"),
     **_elementwise("tanh logistic sin cos atan asinh erf erfc"),
     **_elementwise("exp exp2 expm1 log log1p pow integer_pow sqrt rsqrt", finite=False),
-    **_elementwise("tan sinh cosh", finite=False),
+    **_elementwise("tan sinh cosh asin acos atan2 acosh atanh cbrt rem", finite=False),
+    **_elementwise("shift_left shift_right_logical shift_right_arithmetic population_count"),
     **_elementwise("convert_element_type", lowerings.convert, is_linear=_in_all),
     **_elementwise("bitcast_convert_type", lowerings.bitcast, finite=False),
     **_move("reshape squeeze copy name stop_gradient", None, lowerings.identity),
@@ -157,10 +218,104 @@ RULES: dict[str, Rule] = {
     **_move("stack", _stacked_axes, lowerings.concatenate),
     **_move("pad", _all_but(_is_padded), lowerings.pad),
     "reduce_sum": Rule("reduction", _remaining_axes, lowerings.reduce, _in_all),
+    "reduce_prod": Rule("reduction", _remaining_axes, lowerings.reduce),
     "reduce_max": Rule("reduction", _remaining_axes, lowerings.reduce),
     "reduce_min": Rule("reduction", _remaining_axes, lowerings.reduce),
     "matmul": Rule("product", _free_axes, lowerings.matmul, _in_first),
+    "take": Rule("indexing", _taken_axes, lowerings.take, _in_first),
+    **_late(
+        "indexing",
+        {
+            "gather": indexing.gather,
+            "scatter-add": _scatter(jnp.add, jnp.sum, 0),
+            "scatter-sub": _scatter(jnp.subtract, jnp.sum, 0),
+            "scatter-mul": _scatter(jnp.multiply, jnp.prod, 1),
+            "scatter-max": _scatter(jnp.maximum, jnp.max, -math.inf),
+            "scatter-min": _scatter(jnp.minimum, jnp.min, math.inf),
+        },
+        early=indexing.batch_counted_axes,
+    ),
+    **_late(
+        "indexing",
+        {"scatter": partial(indexing.scatter, indexing.overwrite)},
+        early=indexing.overwrite_early,
+    ),
+    **_late(
+        "indexing",
+        {
+            "dynamic_slice": indexing.dynamic_slice,
+            "dynamic_update_slice": indexing.dynamic_update_slice,
+            "iota": indexing.iota,
+        },
+    ),
+    **_late(
+        "choosing",
+        {
+            "argmax": partial(choosing.arg_extreme, jnp.max),
+            "argmin": partial(choosing.arg_extreme, jnp.min),
+            "sort": choosing.sort,
+            "top_k": choosing.top_k,
+            "lt_to": partial(choosing.compare_in_total_order, jnp.less),
+            "le_to": partial(choosing.compare_in_total_order, jnp.less_equal),
+            "eq_to": partial(choosing.compare_in_total_order, jnp.equal),
+            "reduce_and": partial(choosing.reduce_logical, jnp.min),
+            "reduce_or": partial(choosing.reduce_logical, jnp.max),
+            "cumsum": partial(choosing.accumulate, jnp.add),
+            "cumprod": partial(choosing.accumulate, jnp.multiply),
+            "cummax": partial(choosing.accumulate, jnp.maximum),
+            "cummin": partial(choosing.accumulate, jnp.minimum),
+            "cumlogsumexp": partial(choosing.accumulate, jnp.logaddexp),
+        },
+    ),
+    **_late(
+        "linear algebra",
+        {
+            "dot_general": linear_algebra.dot_general,
+            "cholesky": linear_algebra.cholesky,
+            "lu": linear_algebra.lu,
+            "triangular_solve": linear_algebra.triangular_solve,
+            "custom_linear_solve": linear_algebra.custom_linear_solve,
+        },
+    ),
+    **_early(
+        "random",
+        {
+            "random_seed": _in_jax(random_numbers.seed),
+            "random_split": _in_jax(random_numbers.split),
+            "random_fold_in": _in_jax(random_numbers.fold_in),
+            "random_bits": _in_jax(random_numbers.bits),
+            "random_unwrap": pairs.cancel,
+        },
+    ),
+    **_late(
+        "random", {"threefry2x32": random_numbers.threefry2x32, "erf_inv": random_numbers.erf_inv}
+    ),
+    **_early("control", {"cond": control.cond, "scan": _in_jax(control.scan)}),
+    **_early("complex", {"real": pairs.cancel, "imag": pairs.cancel}),
 }
+# On complex numbers and keys, these are linear with real coefficients.
+_PART_BY_PART = {
+    *("add", "add_any", "sub", "neg", "select_n", "reduce_sum", "cumsum", "gather", "scatter"),
+    *("scatter-add", "dynamic_slice", "dynamic_update_slice"),
+    *(name for name, rule in RULES.items() if rule.kind == "move"),
+}
+_ON_PAIRS = {
+    **dict.fromkeys(_PART_BY_PART, _in_jax(pairs.part_by_part)),
+    **dict.fromkeys(["mul", "dot_general"], _in_jax(pairs.bilinear)),
+    **{name: _in_jax(function) for name, function in pairs.COMPLEX.items()},
+}
+
+
+def expansion_of(node: Node, *, early: bool) -> Expansion | None:
+    if node.operation in CUSTOM_CALLS:
+        return None if early else lambda node, xs, _: inline(node.parameter["call_jaxpr"], xs)
+    if node.operation in _ON_PAIRS and any(map(pairs.is_pair, (node, *node.operands))):
+        return _ON_PAIRS[node.operation]
+    rule = RULES.get(node.operation, Rule("none"))
+    first, second = rule.early, None if early else rule.late
+    if first and second:
+        return lambda *given: first(*given) or second(*given)
+    return first or second
 
 
 def kind_of(node: Node) -> str | None:
@@ -168,16 +323,16 @@ def kind_of(node: Node) -> str | None:
 
 
 def rule_of(node: Node) -> Rule:
-    """The rule for a node that has operands.
+    """The rule for a node that has been expanded.
 
     Raises:
         NotFusableError: If there is none.
     """
-    if node.operation == "dot_general":
-        raise NotFusableError(f"uses {describe(node)} with a matrix that differs from row to row")
-    if node.operation not in RULES:
-        raise NotFusableError(f"uses {describe(node)}, which has no kernel rule")
-    return RULES[node.operation]
+    rule = RULES.get(node.operation)
+    pair = next((f" on {x.dtype}" for x in node.operands if pairs.is_pair(x)), "")
+    if pair or not (rule and rule.lower):
+        raise NoRuleError(f"uses {describe(node)}{pair}, which has no kernel rule")
+    return rule
 
 
 def is_linear(node: Node, variables: Collection[Node]) -> bool:

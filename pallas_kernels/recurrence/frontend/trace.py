@@ -1,5 +1,6 @@
 """From a JAX function to nodes, and from nodes back to JAX."""
 
+import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from pallas_kernels.recurrence.ir.program import Port, Program
 
 CALLS = {"jit", "closed_call", "checkpoint", "remat2"}
 CUSTOM_CALLS = {"custom_jvp_call", "custom_vjp_call"}
+# From JAX 0.12 on, these are each one `call_hi_primitive`. Their derivatives are their bodies'.
+_PLAIN_FUNCTIONS = {"Einsum", "SearchSorted", "Ldexp", "Frexp", "CheckpointName"}
 # Inside `shard_map`, JAX sums over the devices the cotangent of an array that they share.
 DEVICE_SUM = "psum_invariant"
 
@@ -90,16 +93,19 @@ def inline(closed: Any, arguments: Sequence[Node], calls: Collection[str] = CALL
     return _inline(closed, arguments, calls, {}, callers=())
 
 
-def inline_custom_calls(program: Program) -> Program:
-    """The program with each custom derivative forgotten, and only its function left."""
+def count_operands(scan: Any) -> tuple[int, int]:
+    """How many constants and carries an equation of `lax.scan` has.
 
-    def body(node: Node, operands: list[Node]) -> Node:
-        if node.operation not in CUSTOM_CALLS:
-            return with_operands(node, operands)
-        results = inline(node.parameter["call_jaxpr"], operands, CALLS | CUSTOM_CALLS)
-        return results[node.parameter.index]
+    Each JAX records that in its own way. In all, only a scanned array loses an axis in the body.
+    """
 
-    return program.with_outputs(rewrite(program.outputs, body))
+    def unscanned(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        pairs = zip((variable.aval for variable in outer), inner, strict=True)
+        return sum(getattr(x, "ndim", 0) == getattr(y, "ndim", 0) for x, y in pairs)
+
+    body = scan.params["jaxpr"]
+    carries = unscanned(scan.outvars, body.out_avals)
+    return unscanned(scan.invars, body.in_avals) - carries, carries
 
 
 def _inline(
@@ -123,6 +129,8 @@ def _inline(
         if name in calls:
             body = options.get("jaxpr", options.get("call_jaxpr"))
             results = _inline(body, operands, calls, seen, (equation, *callers))
+        elif name == "call_hi_primitive" and type(options["_prim"]).__name__ in _PLAIN_FUNCTIONS:
+            results = call(functools.partial(_expand_function, options["_prim"]), *operands)
         elif equation.effects and name != DEVICE_SUM:
             line = Equation(equation, 0, callers).line
             raise NotFusableError(f"has a side effect in `{name}` ({line})")
@@ -140,6 +148,10 @@ def _results(equation: Any, operands: Sequence[Node], callers: tuple[Any, ...]) 
     results = [Equation(equation, index, callers) for index in range(len(equation.outvars))]
     name = equation.primitive.name
     return [make_node(name, each.aval.dtype, each.aval.shape, operands, each) for each in results]
+
+
+def _expand_function(function: Any, *arrays: jax.Array) -> list[jax.Array]:
+    return jax.tree.leaves(function.expand(*jax.tree.unflatten(function.in_tree, arrays)))
 
 
 def _transposing_reshape(options: Any) -> Callable[[jax.Array], jax.Array]:
@@ -194,7 +206,7 @@ def evaluate(
         else:
             key = id(node.parameter.equation), node.operands
             if key not in results:
-                results[key] = _bind(node.parameter.equation, operands)
+                results[key] = rebind(node.parameter.equation, *operands)
             values[node] = results[key][node.parameter.index]
     return [jnp.asarray(values[output]) for output in outputs]
 
@@ -217,9 +229,10 @@ def evaluate_at_each_step(
     return [values[node] for node in outputs]
 
 
-def _bind(equation: Any, operands: Sequence[Any]) -> Sequence[Any]:
+def rebind(equation: Any, *operands: Any, **changes: Any) -> list[Any]:
+    """Applies an equation's primitive to other operands, and maybe with other parameters."""
     primitive, source = equation.primitive, equation.source_info
     names = source_info_util.current_name_stack() + source.name_stack
     with source_info_util.user_context(source.traceback, name_stack=names), equation.ctx.manager:
-        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-    return results if primitive.multiple_results else [results]
+        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changes))
+    return list(results) if primitive.multiple_results else [results]

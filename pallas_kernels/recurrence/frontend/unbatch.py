@@ -10,8 +10,11 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import jax
+import numpy as np
+
+from pallas_kernels.recurrence.frontend.expand import PARTS_AND_WHOLES, expand
 from pallas_kernels.recurrence.frontend.rules import describe, is_linear, kind_of, rule_of
-from pallas_kernels.recurrence.frontend.trace import inline_custom_calls
 from pallas_kernels.recurrence.ir.graph import ancestors, dependents, rewrite, users
 from pallas_kernels.recurrence.ir.index_maps import row_major
 from pallas_kernels.recurrence.ir.nodes import Node, make_node
@@ -52,8 +55,8 @@ def find_rows(loop: Program, batch: Batch | None) -> Program:
     Raises:
         NotFusableError: If an operation has no rule, or the rows of `batch` mix.
     """
-    inlined = inline_custom_calls(loop)
-    for node in inlined.nodes:
+    inlined = expand(loop)
+    for node in sorted(inlined.nodes, key=lambda node: node.operation in PARTS_AND_WHOLES):
         if node.operands or node.operation not in ("input", "constant", "array"):
             rule_of(node)
     axes = [_promised_axis(inlined)] if batch else _independent_axes(inlined)
@@ -85,7 +88,8 @@ def _promised_axis(program: Program) -> _RowAxis:
 def _independent_axes(program: Program) -> list[_RowAxis]:
     """Every axis of a carry that holds rows. But a step in which nothing mixes keeps its last one.
 
-    Its threads are better spread over neighbouring entries.
+    Its threads are better spread over neighbouring entries. So are those of a step without products
+    whose last axis shares an input, which would otherwise be copied for each of its rows.
     """
     found: list[_RowAxis] = []
     for node in nodes_of(program.carries):
@@ -95,8 +99,15 @@ def _independent_axes(program: Program) -> list[_RowAxis]:
                     found.append(_follow(program, size, {node: stride}))
                 except NotFusableError:
                     continue
-    mixes = any(kind_of(node) in ("product", "reduction") for node in program.nodes)
-    return found if mixes or len(found) == 1 else found[:-1]
+    if len(found) < 2:
+        return found
+    kinds = set(map(kind_of, program.nodes))
+    shares_a_stream = any(
+        node in found[0].strides and node not in found[-1].strides
+        for node in nodes_of(program.streams)
+    )
+    mixes = "product" in kinds or (not shares_a_stream and kinds & {"reduction", "indexing"})
+    return found if mixes else found[:-1]
 
 
 def unbatch(program: Program) -> Program:
@@ -154,6 +165,8 @@ def _follow(program: Program, size: int, seeds: Mapping[Node, int]) -> _RowAxis:
         for other, stride, operation in neighbours(pending.pop()):
             if not other.size:  # an empty array has no strides
                 continue
+            if other.operation == "array" and _differs(other):
+                raise _mixing(operation)
             if other not in strides:
                 pending.append(other)
             if strides.setdefault(other, stride) != stride:
@@ -161,6 +174,12 @@ def _follow(program: Program, size: int, seeds: Mapping[Node, int]) -> _RowAxis:
     if size > 1:
         _check_sums(program, axis, sums)
     return axis
+
+
+def _differs(array: Node) -> bool:
+    """Whether a constant that is left in the loop, such as an `arange`, has unequal entries."""
+    value = array.parameter.value
+    return isinstance(value, jax.core.Tracer) or len(np.unique(value)) > 1
 
 
 def _in_operands(node: Node, rows: _RowAxis) -> Iterator[tuple[Node, int]]:

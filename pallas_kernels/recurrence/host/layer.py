@@ -25,10 +25,11 @@ from pallas_kernels.recurrence.host.columns import (
     to_columns,
 )
 from pallas_kernels.recurrence.host.matrices import arrange_matrix, matrix_gradient
+from pallas_kernels.recurrence.host.outer_sums import sum_over_steps
 from pallas_kernels.recurrence.host.rows import row_shape
 from pallas_kernels.recurrence.host.weight_sets import over_weight_sets
-from pallas_kernels.recurrence.ir.operations import INTEGER
-from pallas_kernels.recurrence.ir.program import Port, fresh_name, operand_name
+from pallas_kernels.recurrence.ir.operations import INTEGER, Numbers, Table, storage_type
+from pallas_kernels.recurrence.ir.program import Port, fresh_name, is_factor, operand_name
 from pallas_kernels.recurrence.passes.masks import FLAGS, REAL, RESET
 from pallas_kernels.recurrence.passes.residuals import Kernels
 from pallas_kernels.recurrence.passes.slices import GatherIndices
@@ -54,19 +55,19 @@ def target_reason(compiled: CompiledLoop) -> str | None:
     return None
 
 
-def plan(kernel: Kernel, batch: int, directions: int = 1, weight_sets: int = 1) -> Schedule:
+def plan(kernel: Kernel, batch: int, steps: int, directions: int = 1, sets: int = 1) -> Schedule:
     heads = directions * kernel.heads
-    return choose_schedule(Problem.of(kernel, weight_sets, batch, heads, current_target()))
+    return choose_schedule(Problem.of(kernel, sets, batch, heads, current_target(), steps))
 
 
 def describe_schedules(
-    compiled: CompiledLoop, batch: int, directions: int = 1, *flags: bool
+    compiled: CompiledLoop, batch: int, steps: int, directions: int = 1, *flags: bool
 ) -> str:
     """Those that train a loop. The flags say whether it has a mask, and whether it has resets."""
     kernels = compiled.kernels(compiled.cotangents, *(flags or (False, False)))
     passes = {"forward": kernels.forward, "backward": kernels.backward}
     return ", ".join(
-        f"{plan(kernel, batch, directions).name} schedule {name}"
+        f"{plan(kernel, batch, steps, directions).name} schedule {name}"
         for name, kernel in passes.items()
         if kernel.outputs
     )
@@ -157,8 +158,8 @@ class Layer:
 
         found = self._launch(kernel, given) if kernel.outputs else {}
         gradients: list[Named] = [{} for _ in self.directions]
-        for port in kernel.cotangents:
-            for name, parts in self._gradients(port, found[port.name], kernels, saved).items():
+        for port in [*(port for port in kernel.cotangents if not is_factor(port)), *kernel.behind]:
+            for name, parts in self._gradients(port, found, kernels, saved).items():
                 for own, part in zip(gradients, parts, strict=False):
                     own[name] = own[name] + part if name in own else part
         names = self._carry_names
@@ -177,20 +178,25 @@ class Layer:
         return arrays | self._launch(kernel, arrays)
 
     def _gradients(
-        self, port: Port, array: jax.Array, kernels: Kernels, saved: Named
+        self, port: Port, found: Named, kernels: Kernels, saved: Named
     ) -> dict[str, Arrays]:
         """What a cotangent of the backward kernel gives to each direction's inputs."""
         kernel, name = kernels.backward, port.matrix or port.primal
         assert name
         like = self._inputs(name)[0]
         if not port.matrix:
-            array = array.sum(axis=0) if port in kernel.totals else array
-            parts = self._split(array, port, kernel, port.shape)
+            if port in kernel.behind:
+                parts = self._sum_behind(port, found, kernel)
+            else:
+                array = found[port.name].sum(axis=0) if port in kernel.totals else found[port.name]
+                parts = self._split(array, port, kernel, port.shape)
+            leading = parts[0].shape[: parts[0].ndim - len(port.shape)]
             for shape, axes in port.sums:
-                parts = [x.reshape(*array.shape[:-1], *shape) for x in parts]
-                parts = [x.sum(tuple(array.ndim - 1 + axis for axis in axes)) for x in parts]
+                parts = [x.reshape(*leading, *shape) for x in parts]
+                parts = [x.sum(tuple(len(leading) + axis for axis in axes)) for x in parts]
             return {name: [part.reshape(like.shape) for part in parts]}
 
+        array = found[port.name]
         if operand_name(name) in self.directions[0].inputs:
             matmul, operand, weights = self._projection(port, kernel)
             real = operand if self.mask is None else jnp.where(self.mask[..., None], operand, 0)
@@ -208,6 +214,22 @@ class Layer:
         parts = jnp.split(sums, len(self.directions))
         blocks = self._blocks(name)
         return {name: [matrix_gradient(x, rows, columns, blocks, like.shape) for x in parts]}
+
+    def _sum_behind(self, port: Port, found: Named, kernel: Kernel) -> Arrays:
+        """Each direction's gradient of a large constant, from the factors that the kernel wrote."""
+        loop, sums = self.compiled.loop, []
+        factors = {
+            each.primal: self._split(found[each.name], each, kernel, each.shape)
+            for each in filter(is_factor, kernel.cotangents)
+        }
+        for index, direction in enumerate(self.directions):
+            arrays: Any = {name: parts[index] for name, parts in factors.items()}
+            for ports, rows in (loop.constants, 1), (loop.row_constants, self._batch):
+                arrays |= {x.name: direction.inputs[x.name].reshape(rows, 1, -1) for x in ports}
+            by_row = sum_over_steps(port.node, arrays, self.mask).reshape(-1, *port.shape)
+            is_shared = any(each.name == port.primal for each in loop.constants)
+            sums.append(by_row.sum(axis=0) if is_shared else by_row)
+        return sums
 
     def _projection(self, port: Port, kernel: Kernel) -> tuple[Any, jax.Array, jax.Array]:
         """Its matmul, its operand `[B, T, inner]`, and the weights for the port's columns."""
@@ -227,6 +249,7 @@ class Layer:
                 read[port.name] = arrays[port.name]
             elif not port.primal:
                 read[port.name] = self._arrange(port, kernel)
+        read |= {table.name: self._arrange_table(table) for table in kernel.tables}
         if self.mask is not None and self.steps >= FEWEST_TO_SKIP:
             resets = [each.resets for each in self.directions if each.resets is not None]
             read[SPANS] = row_spans(total([self.mask, *resets], jnp.logical_or))
@@ -238,9 +261,11 @@ class Layer:
             ]
             weights[product.weights] = jnp.concatenate(parts)
 
+        time_major = self.compiled.time_major and not self.compiled.loop.matrices
+
         def launch(read: Named, weights: Named, one_a_set: jax.Array) -> Any:
-            schedule = plan(kernel, batch, len(self.directions), len(one_a_set))
-            return schedule.launch(Call(kernel, read, weights, self.steps, descending))
+            schedule = plan(kernel, batch, self.steps, len(self.directions), len(one_a_set))
+            return schedule.launch(Call(kernel, read, weights, self.steps, descending, time_major))
 
         return over_weight_sets(launch, read, weights, jnp.zeros(()))
 
@@ -248,12 +273,27 @@ class Layer:
         """The array of a port that the kernel reads."""
         if port == FLAGS:
             flags = jnp.stack(list(map(self._flags, self.directions)), axis=-1)
-            return jnp.repeat(flags, 2 * kernel.heads, axis=-1)
-        if isinstance(indices := port.nodes[0].parameter, GatherIndices):
-            padding = kernel.columns(port.widths) - port.node.size
-            return jnp.asarray(np.tile(np.pad(indices.make(), (0, padding)), len(self.directions)))
+            return jnp.repeat(flags, kernel.columns(port.widths) * kernel.heads, axis=-1)
+        if isinstance(known := port.nodes[0].parameter, GatherIndices | Numbers):
+            padded = np.pad(known.make(), (0, kernel.columns(port.widths) - port.node.size))
+            return jnp.asarray(np.tile(padded, len(self.directions)), port.dtype)
         axes = 0 if port in kernel.constants else 2 if port in kernel.streams else 1
         return self._join(self._inputs(port.name), port, kernel, axes)
+
+    def _arrange_table(self, table: Table) -> jax.Array:
+        """Each direction's entries side by side."""
+        source, leading = table.source, (self._batch,) if table.by_row else ()
+        parts = (
+            self._inputs(source)
+            if isinstance(source, str)
+            else [source.make()] * len(self.directions)
+        )
+        parts = [
+            jnp.asarray(x).reshape(*leading, -1).astype(storage_type(table.dtype)) for x in parts
+        ]
+        return jnp.concatenate(
+            [take(x, table.entries.make()) if table.entries else x for x in parts], -1
+        )
 
     def _flags(self, direction: Direction) -> jax.Array:
         bits = [(self.mask, REAL), (direction.resets, RESET)]

@@ -1,19 +1,20 @@
 """Walks over a graph of nodes. None recurses, so a step may be as long as it likes."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 
 from pallas_kernels.recurrence.ir.nodes import Node, with_operands
 
 
 def ancestors(outputs: Iterable[Node], known: Iterable[Node] = ()) -> list[Node]:
     """The nodes that `outputs` need beyond the `known` ones, each after its operands."""
-    seen, order = set(known), []
+    known = known if isinstance(known, Mapping | Set) else set(known)
+    seen, order = set[Node](), []
     stack = [(node, False) for node in reversed(list(outputs))]
     while stack:
         node, operands_done = stack.pop()
         if operands_done:
             order.append(node)
-        elif node not in seen:
+        elif node not in seen and node not in known:
             seen.add(node)
             stack.append((node, True))
             stack += [(operand, False) for operand in reversed(node.operands)]

@@ -14,8 +14,10 @@ from pallas_kernels.recurrence.ir.operations import (
     BOOL,
     COMPARISONS,
     FLOAT,
+    INTEGER,
     REDUCTIONS,
     ROW,
+    Numbers,
     Product,
 )
 
@@ -47,7 +49,7 @@ class Node:
 
     @property
     def mixes_units(self) -> bool:
-        return self.operation in ("product", "gather") or self.operation in REDUCTIONS
+        return self.operation in ("product", "gather", "fold") or self.operation in REDUCTIONS
 
 
 _nodes: weakref.WeakValueDictionary[Any, Node] = weakref.WeakValueDictionary()
@@ -76,6 +78,14 @@ def constant(value: Any, dtype: Any = FLOAT) -> Node:
     return make_node("constant", np.dtype(dtype), (), parameter=np.asarray(value, dtype)[()])
 
 
+def known_array(values: np.ndarray) -> Node:
+    """A flat array that is known while compiling."""
+    numbers = Numbers.of(values)
+    if numbers.data == numbers.data[: numbers.dtype.itemsize] * values.size:
+        return constant(numbers.make()[0], numbers.dtype)
+    return make_node("array", numbers.dtype, (values.size,), parameter=numbers)
+
+
 def is_zero(node: Node) -> bool:
     return node.operation == "constant" and bool(node.parameter == 0)
 
@@ -99,6 +109,21 @@ def apply(operation: str, *operands: Node) -> Node:
 
 def convert(node: Node, dtype: np.dtype) -> Node:
     return node if node.dtype == dtype else elementwise("convert_element_type", dtype, [node])
+
+
+def reinterpret(node: Node, dtype: np.dtype) -> Node:
+    """The same word as another type. A boolean's word is 0 or 1."""
+    if {node.dtype, dtype} != {FLOAT, INTEGER}:
+        return convert(node, dtype)
+    is_undone = node.operation == "bitcast_convert_type"
+    return node.operands[0] if is_undone else elementwise("bitcast_convert_type", dtype, [node])
+
+
+def combine(operation: str, terms: Sequence[Node]) -> Node:
+    """All the terms, joined in a tree so that the joins don't wait for one another."""
+    if not (half := len(terms) // 2):
+        return terms[0]
+    return apply(operation, combine(operation, terms[:half]), combine(operation, terms[half:]))
 
 
 def where(condition: Node | None, chosen: Node, other: Node | None = None) -> Node:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pallas_kernels.recurrence.ir.graph import ancestors
 from pallas_kernels.recurrence.ir.nodes import Node
-from pallas_kernels.recurrence.ir.operations import Equation, Matmul, Product
+from pallas_kernels.recurrence.ir.operations import Equation, Fold, Load, Matmul, Product, Table
 from pallas_kernels.recurrence.ir.program import INPUTS, OUTPUTS, Port, Program, nodes_of
 
 
@@ -54,6 +54,11 @@ def _parameter(node: Node) -> str:
             words = [getattr(each, "weights", ""), f"in {each.dtype}"]
             words += ["exact"] * each.exact + ["transposed"] * each.transposed
             return f"({', '.join(filter(None, words))})"
+        case Fold(reduction, terms, body):
+            steps = ", ".join(x.operation for x in ancestors([body] if body else []) if x.operands)
+            return f"({reduction} of {terms} terms{steps and ': '}{steps})"
+        case Load(Table() as source):
+            return f"({source.source})" if isinstance(source.source, str) else ""
         case tuple() if node.operation == "place":
             return f"({', '.join(str(region or 'the rest') for region in node.parameter)})"
     return "" if node.parameter is None or node.operation == "array" else f"({node.parameter})"

@@ -77,8 +77,11 @@ class Program:
         results: What is written a step at a time.
         totals: What is summed over the steps, and over some rows. The caller sums over the rest.
         ahead: For each input by name, the node that computes it from the caller's arguments.
+        behind: Gradients that the host computes for all steps at once and sums, from some results.
+            Each is a flat node, whose inputs have the names of ports.
         batch_shape: The sizes of the axes of rows.
         heads: Into how many independent recurrences, each with its own weights, a row falls apart.
+        by_thread: Whether each node is one number, and one thread is to run a whole row.
     """
 
     matrices: Sequence[Port] = ()
@@ -90,8 +93,10 @@ class Program:
     results: Sequence[Port] = ()
     totals: Sequence[Port] = ()
     ahead: Mapping[str, Node] = dataclasses.field(default_factory=dict)
+    behind: Sequence[Port] = ()
     batch_shape: tuple[int, ...] = ()
     heads: int = 1
+    by_thread: bool = False
 
     def ports(self, kinds: Iterable[str]) -> list[Port]:
         return [port for kind in kinds for port in getattr(self, kind)]
@@ -138,3 +143,8 @@ def product_name(matrix: str) -> str:
 def fresh_name(carry: str) -> str:
     """Of what a reset replaces a carry with."""
     return f"fresh {carry}"
+
+
+def is_factor(port: Port) -> bool:
+    """Whether a backward kernel writes it for the sake of what is `behind` the loop."""
+    return (port.primal or "").startswith("factor ")

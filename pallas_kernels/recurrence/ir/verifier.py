@@ -70,6 +70,13 @@ def _is_well_typed(node: Node) -> bool:
             return node.width == operands[0].parameter.outer[parameter]
         case "gather":
             return _have_widths(operands, (node.width, *parameter)) and set(dtypes) == {INTEGER}
+        case "take":
+            inside = _have_widths(operands[1:], [node.size] * len(parameter[1]))
+            return inside and dtypes[0] == node.dtype and set(dtypes[1:]) == {INTEGER}
+        case "fold" if parameter.body:
+            return _have_widths(operands, parameter.widths) and set(dtypes) == {INTEGER}
+        case "fold":
+            return _have_widths(operands, [parameter.terms * node.size]) and dtypes == [node.dtype]
         case reduction if reduction in REDUCTIONS:
             return _have_widths(operands, parameter) and set(dtypes) == {node.dtype}
     return _have_widths(operands, [node.width] * len(operands)) and _elementwise_types_fit(node)
@@ -81,7 +88,7 @@ def _elementwise_types_fit(node: Node) -> bool:
         return len(set(dtypes)) == 1 and node.dtype == BOOL
     if node.operation == "select_n":
         return dtypes[0] != FLOAT and set(dtypes[1:]) == {node.dtype}
-    return node.operation in CASTS or set(dtypes) == {node.dtype}
+    return node.operation in {*CASTS, "lookup"} or set(dtypes) == {node.dtype}
 
 
 def _have_widths(nodes: tuple[Node, ...], widths: list[int] | tuple[int, ...]) -> bool:

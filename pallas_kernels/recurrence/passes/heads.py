@@ -17,7 +17,7 @@ from pallas_kernels.recurrence.ir.index_maps import (
     strided,
 )
 from pallas_kernels.recurrence.ir.nodes import Node, make_node, place, view, with_operands
-from pallas_kernels.recurrence.ir.operations import FLOAT, NotFusableError
+from pallas_kernels.recurrence.ir.operations import FLOAT, Load, NotFusableError, Numbers
 from pallas_kernels.recurrence.ir.program import INPUTS, OUTPUTS, Port, Program
 from pallas_kernels.recurrence.passes.slices import block_count, block_shape, cut_into_slices
 
@@ -28,11 +28,15 @@ def separate_blocks(program: Program) -> Program:
     """A flat program with a matmul for each block, unless the blocks are heads.
 
     Raises:
-        NotFusableError: If there are too many.
+        NotFusableError: If there are too many, or if no rows were found and they may be those.
     """
-    most = max((block_count(n) for n in program.nodes if n.operation == "matmul"), default=1)
-    if most == 1 or _count_heads(cut_into_slices(program)) > 1:
+    matmuls = [node for node in program.nodes if node.operation == "matmul"]
+    counts = set(map(block_count, matmuls))
+    most = max(counts, default=1)
+    if most == 1 or (len(counts) == 1 and _count_heads(cut_into_slices(program)) > 1):
         return program
+    if not program.batch_shape and any(len(node.operands[1].shape) == 3 for node in matmuls):
+        raise NotFusableError("has blocks that may be rows, each with a matrix of its own")
     if most > MAX_BLOCKS:
         raise NotFusableError(f"mixes the {most} blocks of a block-diagonal `dot_general`")
 
@@ -72,6 +76,9 @@ def split_heads(program: Program) -> Program:
 def _count_heads(program: Program) -> int:
     meetings = [node for node in program.nodes if node.mixes_units]
     if not meetings or any(node.operation != "product" for node in meetings):
+        return 1
+    known = (node for node in program.nodes if isinstance(node.parameter, Numbers | Load))
+    if any(known):  # they aren't laid out by head
         return 1
     layouts = [node.parameter.layout for node in meetings]
     heads = layouts[0].blocks

@@ -6,25 +6,26 @@ from pallas_kernels.recurrence.ir.graph import ancestors, dependents
 from pallas_kernels.recurrence.ir.nodes import Node, squared
 from pallas_kernels.recurrence.ir.operations import CASTS, COMPARISONS, FLOAT, Matmul
 from pallas_kernels.recurrence.ir.program import OUTPUTS, Program, nodes_of
-from pallas_kernels.recurrence.planning.kernel import Numerics
+from pallas_kernels.recurrence.planning.kernel import UNPADDED, Numerics
 
-_JUMPS = {*COMPARISONS, "is_finite", "sign", "floor", "ceil", "round"}  # of the value
+_JUMPS = {*COMPARISONS, "is_finite", "sign", "floor", "ceil", "round", "rem"}  # of the value
 _KINKS = {"max", "min", "clamp", "abs"}  # where the slope jumps
 # A sigmoid made from tanh is off by up to 1e-5 however small it is, which these would magnify.
 _MAGNIFYING = {"log", "log1p", "div", "pow", "sqrt", "rsqrt", "integer_pow"}
 
 
-def choose_numerics(programs: Iterable[Program], matmuls: Sequence[Matmul]) -> Numerics:
+def choose_numerics(programs: Sequence[Program], matmuls: Sequence[Matmul]) -> Numerics:
     """Takes the loop's sliced programs, with its derivative and without."""
     ports = [port for program in programs for port in program.ports(OUTPUTS)]
     values = nodes_of(port for port in ports if not port.primal)
     gradients = nodes_of(port for port in ports if port.primal)
     # Approximate functions are no worse than a rounded product, if the step has one.
     rounds = any(not matmul.exact for matmul in matmuls)
+    narrowest = min((matmul.dtype.itemsize for matmul in matmuls), default=4)
     return Numerics(
         precise_math=not rounds or needs_precise_math(values, gradients),
         branches=bool(_branch_points(values + gradients)),
-        alignment=16 // min((matmul.dtype.itemsize for matmul in matmuls), default=4),
+        alignment=UNPADDED if programs[0].by_thread else 16 // narrowest,
     )
 
 

@@ -18,6 +18,7 @@ from pallas_kernels.recurrence.ir.operations import FLOAT, ROW, Matmul, storage_
 from pallas_kernels.recurrence.ir.program import (
     Port,
     Program,
+    is_factor,
     nodes_of,
     product_name,
 )
@@ -99,7 +100,9 @@ def _kernel(program: Program, numerics: Numerics, *, backward: bool) -> Kernel:
         next_carries=own(program.next_carries),
         results=own(program.results),
         totals=own(program.totals),
+        behind=program.behind if backward else (),
         heads=program.heads,
+        by_thread=program.by_thread,
         backward=backward,
         numerics=numerics,
     )
@@ -110,7 +113,7 @@ def _backward(program: Program, numerics: Numerics) -> Kernel:
     kernel = _kernel(program, numerics, backward=True)
     kernel = kernel.map_ports(_in_float32, ["carries", "next_carries", "totals"])
     results, totals = (
-        [port for port in ports if not all(map(is_zero, port.nodes))]
+        [port for port in ports if is_factor(port) or not all(map(is_zero, port.nodes))]
         for ports in (kernel.results, kernel.totals)
     )
     # An LSTM's two products have one cotangent, which is written once.

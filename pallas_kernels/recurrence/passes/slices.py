@@ -38,21 +38,25 @@ from pallas_kernels.recurrence.ir.nodes import (
     Node,
     convert,
     elementwise,
+    known_array,
     make_input,
     make_node,
     multiply,
     reduce,
+    reinterpret,
 )
 from pallas_kernels.recurrence.ir.operations import (
     BOOL,
-    FLOAT,
     INTEGER,
+    MAX_OPERATIONS,
     MOVES,
     REDUCTIONS,
     ROW,
+    Load,
     MatrixLayout,
     NotFusableError,
     Product,
+    storage_type,
 )
 from pallas_kernels.recurrence.ir.program import (
     OUTPUTS,
@@ -61,9 +65,8 @@ from pallas_kernels.recurrence.ir.program import (
     nodes_of,
     product_name,
 )
+from pallas_kernels.recurrence.passes.folds import WIDE, FoldBuilder, load, offset_by
 
-# A kernel holds a copy of the step and its derivative for each unit that a thread owns.
-MAX_OPERATIONS = 3000
 # How often one held array may be cut, and the cuts in all that need no search for fewer.
 _MOST_CUTS = {"input": 24, "matmul": 96}
 _FEW_CUTS = 16
@@ -83,7 +86,8 @@ def cut_into_slices(program: Program) -> Program:
         NotFusableError: If it is too long.
     """
     plain = _attempt(program, set())
-    if plain and plain.cuts.total() <= _FEW_CUTS:
+    pieces = [x for node in plain.cuts for x in plain.partitions[node]] if plain else []
+    if plain and (plain.cuts.total() <= _FEW_CUTS or min(x.size for x in pieces) >= WIDE):
         return plain.sliced
     if not (found := list(filter(None, [plain, _with_few_gathers(program)]))):
         raise NotFusableError(f"takes over {MAX_OPERATIONS} operations, the kernel's limit")
@@ -170,6 +174,9 @@ class _Slicer:
         self.partitions = {node: [run(0, node.size)] for node in held}
         self.cuts = collections.Counter[Node]()
         self.projected = {port.node for port in program.streams if port.matrix}
+        self.folds = FoldBuilder(program)
+        # A carry of one number stays with every thread of the row, if each can compute the next.
+        self.shared = {node for node in nodes_of(program.carries) if node.size == 1}
 
         cuts = None
         while cuts != (cuts := self.cuts.total()):
@@ -182,40 +189,53 @@ class _Slicer:
         program = self.program
         self.done: dict[Request, Node] = {}
         self.loads: dict[Node, Slices] = {}
-        self.indices: list[Node] = []
+        self.known: list[Node] = []  # the constants that the host makes
         self.operands: dict[Node, dict[Node, Slices]] = {}  # of the nodes at which threads meet
         for node in program.nodes:
-            self.operands[node] = {x: self._cover(x, size) for x, size in self._sources(node)}
+            if node.operation != "take":  # which may be a part of a fold's body
+                self._exchanged(node)
 
-        carried = zip(program.carries, program.next_carries, strict=True)
-        next_carries = [_port(new, self._cover(new.node, carry=old.node)) for old, new in carried]
+        next_carries = []
+        for old, new in zip(program.carries, program.next_carries, strict=True):
+            next_carries.append(_port(new, self._cover(new.node, carry=old.node)))
+            if old.node in self.shared and next_carries[-1].node.width != ROW:
+                self.shared.remove(old.node)
+                self.cuts[old.node] += 1
+            elif old.node in self.shared:
+                next_carries[-1] = next_carries[-1].replace(widths=(ROW,))
         written = program.map_ports(
             lambda port: _port(port, self._cover(port.node, math.prod(port.shape))), OUTPUTS[1:]
         )
 
+        # Some entries were loaded for slices that were cut afterwards.
+        used = set(written.replace(next_carries=next_carries).nodes)
+
         def loaded(ports: Sequence[Port]) -> list[Port]:
-            found = [
-                _port(port, self.loads[port.node]) for port in ports if port.node in self.loads
-            ]
-            return [port.replace(widths=tuple(x.width for x in port.nodes)) for port in found]
+            slices = (self.loads.get(port.node, {}).items() for port in ports)
+            return list(map(_as_read, ports, ({k: x for k, x in s if x in used} for s in slices)))
 
         def held(port: Port) -> Port:
-            return _port(port, {x: self._held(port.node, x) for x in self.partitions[port.node]})
+            return _as_read(port, {x: self._held(port.node, x) for x in self.partitions[port.node]})
 
         matrices = {x: x.operands[1].parameter for x in self.partitions if self._is_projection(x)}
         projections = [held(Port.of(product_name(m), x, matrix=m)) for x, m in matrices.items()]
-        indices = [
-            Port(f"indices {index}", INTEGER, (node,), widths=node.shape)
-            for index, node in enumerate(dict.fromkeys(self.indices))
+        known = [
+            Port(f"known {index}", storage_type(node.dtype), (node,), widths=node.shape)
+            for index, node in enumerate(x for x in dict.fromkeys(self.known) if x in used)
         ]
         return written.replace(
             matrices=[],
-            constants=loaded(program.constants) + indices,
+            constants=loaded(program.constants) + known,
             row_constants=loaded(program.row_constants),
-            streams=projections + loaded(program.streams),
+            streams=projections + [port for port in loaded(program.streams) if port.nodes],
             carries=list(map(held, program.carries)),
             next_carries=next_carries,
         )
+
+    def _exchanged(self, node: Node) -> dict[Node, Slices]:
+        if node not in self.operands:
+            self.operands[node] = {x: self._cover(x, size) for x, size in self._sources(node)}
+        return self.operands[node]
 
     def _sources(self, node: Node) -> list[tuple[Node, int]]:
         """What threads send if they meet at this node, each with its size."""
@@ -224,6 +244,8 @@ class _Slicer:
             for move in chain:  # the list grows
                 chain += [x for x in move.operands if move.operation in MOVES and x not in chain]
             return [(x, x.size) for x in chain if x.operation not in MOVES]
+        if node.operation in ("fold", "take"):
+            return [(x, x.size) for x in self.folds.sources(node)]
         if node.operation == "matmul" and not self._is_projection(node):
             return [(node.operands[0], block_count(node) * block_shape(node)[0])]
         return [(node.operands[0], node.parameter[0])] if node.operation in REDUCTIONS else []
@@ -283,6 +305,17 @@ class _Slicer:
                 return node
             case "input":
                 return self._load(node, entries)
+            case "array":
+                return self._known(node.parameter.make()[entries.positions()])
+            case "take" if table := self.folds.table(node.operands[0]):
+                (starts, axes), indices = node.parameter, []
+                for index in node.operands[1:]:
+                    indices.append((yield index, entries))
+                start = self._known(starts.positions()[entries.positions()].astype(INTEGER))
+                position = offset_by(start, indices, axes)
+                return load("lookup", node.dtype, position, Load(table, clamped=True))
+            case "take" | "fold":
+                return self.folds.fold(node, entries, self._exchanged(node))
             case "view":
                 return (yield node.operands[0], compose(node.parameter, entries))
             case "place":
@@ -304,9 +337,17 @@ class _Slicer:
         loaded = make_input((node.parameter, entries), width, node.dtype)
         return self.loads.setdefault(node, {}).setdefault(entries, loaded)
 
+    def _known(self, values: np.ndarray) -> Node:
+        if (array := known_array(values)).operation == "constant":
+            return array
+        self.known.append(make_input(array.parameter, array.size, array.dtype))
+        return self.known[-1]
+
     # Held arrays
 
     def _read_held(self, node: Node, entries: IndexMap) -> Node:
+        if node in self.shared:
+            return self._held(node, _FIRST)
         if 0 in entries.strides:
             return self._read_broadcast(node, entries)
         piece = next(piece for piece in self.partitions[node] if _lies_in(entries, piece))
@@ -331,7 +372,8 @@ class _Slicer:
     def _held(self, node: Node, entries: IndexMap) -> Node:
         """One of a held array's slices."""
         if node.operation == "input":
-            return make_input((node.parameter, entries), entries.size, node.dtype)
+            width = ROW if node in self.shared else entries.size
+            return make_input((node.parameter, entries), width, node.dtype)
         matrix, matmul = node.operands[1].parameter, node.parameter
         if self._is_projection(node):
             return make_input((product_name(matrix), entries), entries.size)
@@ -352,11 +394,11 @@ class _Slicer:
     def _gather(self, move: Node, entries: IndexMap) -> Node:
         sources = self.operands[move]
         indices = GatherIndices(move, entries, tuple((x, tuple(sources[x])) for x in sources))
-        self.indices.append(make_input(indices, entries.size, INTEGER))
-        words = [_as_type(x, INTEGER) for slices in sources.values() for x in slices.values()]
+        self.known.append(make_input(indices, entries.size, INTEGER))
+        words = [reinterpret(x, INTEGER) for slices in sources.values() for x in slices.values()]
         widths = _widths([each for slices in sources.values() for each in slices])
-        gather = make_node("gather", INTEGER, (entries.size,), [self.indices[-1], *words], widths)
-        return _as_type(gather, move.dtype)
+        gather = make_node("gather", INTEGER, (entries.size,), [self.known[-1], *words], widths)
+        return reinterpret(gather, move.dtype)
 
 
 def _lies_in(entries: IndexMap, region: IndexMap) -> bool:
@@ -371,13 +413,6 @@ def _shared(entry: Node) -> Node:
     """A slice of one unit as a number that the whole row has: a sum of one term."""
     term = convert(entry, INTEGER) if entry.dtype == BOOL else entry
     return convert(reduce("reduce_sum", [term], [1]), entry.dtype)
-
-
-def _as_type(node: Node, dtype: np.dtype) -> Node:
-    """A gather moves words, whatever they hold."""
-    if {node.dtype, dtype} == {FLOAT, INTEGER}:
-        return elementwise("bitcast_convert_type", dtype, [node])
-    return convert(node, dtype)
 
 
 def block_shape(matmul: Node) -> tuple[int, ...]:
@@ -397,3 +432,9 @@ def _port(port: Port, slices: Slices) -> Port:
     maps = sorted(slices, key=lambda each: (each.extent.start, each))
     nodes = tuple(slices[each] for each in maps)
     return port.replace(nodes=nodes, maps=tuple(maps), widths=_widths(maps))
+
+
+def _as_read(port: Port, slices: Slices) -> Port:
+    """Where all the threads of a row read one entry, its slice has the width `ROW`."""
+    port = _port(port, slices)
+    return port.replace(widths=tuple(node.width for node in port.nodes))

@@ -213,8 +213,14 @@ class StageTiling:
 
     @property
     def reduction_words(self) -> int:
-        """What one tile of one row gives to the reductions. All tiles make whole 16 bytes."""
+        """What one tile of one row gives to the reductions. All tiles make whole 16 bytes.
+
+        A tile that reads a gather must send something too, or a peer could get two steps ahead of
+        it and overwrite the inbox.
+        """
         words, config = self.shape.reduction_words, self.config
+        senders = max(map(config.tiles, self.shape.gathered), default=config.unit_tiles)
+        words = max(words, int(config.blocks > 1 and senders < config.unit_tiles))
         if words in (1, 2) and config.rows * config.blocks * config.unit_tiles % 2 == 0:
             return 2
         return ceil_div(words, 4) * 4

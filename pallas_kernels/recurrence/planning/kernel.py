@@ -13,10 +13,11 @@ from typing import NamedTuple
 
 from pallas_kernels.recurrence.ir.graph import ancestors, dependents, frontier
 from pallas_kernels.recurrence.ir.nodes import Node, deviations_of
-from pallas_kernels.recurrence.ir.operations import REDUCTIONS
+from pallas_kernels.recurrence.ir.operations import REDUCTIONS, Table
 from pallas_kernels.recurrence.ir.program import Port, Program, nodes_of
 
 _ALIGN_FROM = 128
+UNPADDED = 1  # the alignment of a kernel in which one thread runs a whole row
 
 
 def padded_width(width: int, alignment: int) -> int:
@@ -24,6 +25,8 @@ def padded_width(width: int, alignment: int) -> int:
 
     XLA multiplies matrices far faster with such rows.
     """
+    if alignment == UNPADDED:
+        return 1
     pairs = max(2, width + width % 2)
     return pairs if pairs < _ALIGN_FROM else pairs + -pairs % alignment
 
@@ -53,7 +56,7 @@ def slots(ports: Iterable[Port]) -> list[Slot]:
 
 
 class Stage(NamedTuple):
-    """The products, the reductions and the gathers that share one meeting of the threads."""
+    """What shares one meeting of the threads. Its `gathers` include its folds."""
 
     products: list[Node]
     reductions: list[Node]
@@ -80,8 +83,14 @@ class Stage(NamedTuple):
     @property
     def gathered(self) -> list[tuple[Node, int]]:
         """The distinct slices that the gathers read, with their widths."""
-        sources = (zip(node.operands[1:], node.parameter, strict=True) for node in self.gathers)
-        return list(dict.fromkeys(pair for pairs in sources for pair in pairs))
+        return list(dict.fromkeys(pair for node in self.gathers for pair in gathered_by(node)))
+
+
+def gathered_by(node: Node) -> list[tuple[Node, int]]:
+    """The slices that a gather or a fold reads, with their widths."""
+    if node.operation == "fold":
+        return list(zip(node.operands, node.parameter.widths, strict=True))
+    return list(zip(node.operands[1:], node.parameter, strict=True))
 
 
 class Numerics(NamedTuple):
@@ -131,6 +140,12 @@ class Kernel(Program):
         used = set(self.nodes)
         given = slots([*self.constants, *self.row_constants, *self.streams])
         return {slot.node: slot for slot in given if slot.node in used}
+
+    @cached_property
+    def tables(self) -> list[Table]:
+        bodies = ancestors(node.parameter.body for node in self.nodes if node.operation == "fold")
+        lookups = (node for node in self.nodes + bodies if node.operation == "lookup")
+        return list(dict.fromkeys(node.parameter.source for node in lookups))
 
     @cached_property
     def streamed(self) -> list[Slot]:
@@ -183,7 +198,7 @@ class Kernel(Program):
         for node in self.nodes:
             if node.mixes_units:
                 stage = stages[self.levels[node] - 1]
-                kinds = {"product": stage.products, "gather": stage.gathers}
+                kinds = {"product": stage.products, "gather": stage.gathers, "fold": stage.gathers}
                 kinds.get(node.operation, stage.reductions).append(node)
         return stages
 

@@ -3,8 +3,10 @@
 import dataclasses
 from typing import NamedTuple
 
+from pallas_kernels.recurrence.ir.graph import ancestors
 from pallas_kernels.recurrence.ir.nodes import Node
 from pallas_kernels.recurrence.ir.operations import Product
+from pallas_kernels.recurrence.passes.affine import find_affine
 from pallas_kernels.recurrence.planning.kernel import Kernel, slots
 from pallas_kernels.recurrence.planning.timetable import Timetable
 from pallas_kernels.target import Target
@@ -19,12 +21,19 @@ def reduction_words(node: Node) -> int:
     return 2 if node.operation == "reduce_deviations" else 1
 
 
+def _operations(node: Node) -> int:
+    if node.operation != "fold":
+        return bool(node.operands)
+    return node.parameter.terms * sum(map(_operations, ancestors([node.parameter.body])))
+
+
 class StageShape(NamedTuple):
     """A stage's products, the words of its reductions, and the widths of what its gathers read."""
 
     products: tuple[Product, ...] = ()
     reduction_words: int = 0
     gathered: tuple[int, ...] = ()
+    folds: bool = False
 
     @property
     def reaches_every_tile(self) -> bool:
@@ -47,6 +56,7 @@ class Problem:
         slices: The most that a thread holds for a row at once.
         vectors: How many more it holds that are the same at every step.
         operations: The elementwise nodes of a step.
+        affine_steps: T if the step is affine, and otherwise 0, as nothing else depends on T.
     """
 
     backward: bool
@@ -61,14 +71,18 @@ class Problem:
     vectors: int
     operations: int
     target: Target
+    affine_steps: int = 0
 
     @classmethod
-    def of(cls, kernel: Kernel, sets: int, batch: int, heads: int, target: Target) -> "Problem":
+    def of(
+        cls, kernel: Kernel, sets: int, batch: int, heads: int, target: Target, steps: int = 0
+    ) -> "Problem":
         stages = [
             StageShape(
                 tuple(node.parameter for node in stage.products),
                 sum(map(reduction_words, stage.sent_reductions)),
                 tuple(width for _, width in stage.gathered),
+                any(node.operation == "fold" for node in stage.gathers),
             )
             for stage in kernel.stages
         ]
@@ -84,14 +98,17 @@ class Problem:
             weight_sets=sets,
             batch=batch,
             heads=heads,
-            widths=tuple(sorted(widths - {0})),
+            widths=tuple(sorted(widths - {0})) or (1,),
             stages=tuple(stages),
             alignment=kernel.numerics.alignment,
             input_words=sum(slot.words for slot in kernel.streamed),
             slices=Timetable(kernel).most_held,
             vectors=sum(node.width > 0 for node in kernel.fixed),
-            operations=sum(bool(node.width and node.operands) for node in kernel.nodes),
+            operations=sum(
+                _operations(node) for node in kernel.nodes if node.width or kernel.by_thread
+            ),
             target=target,
+            affine_steps=steps if steps and find_affine(kernel) else 0,
         )
 
     @property

@@ -2,6 +2,7 @@
 
 from pallas_kernels.recurrence.schedules.base import Schedule
 from pallas_kernels.recurrence.schedules.block import BlockSchedule
+from pallas_kernels.recurrence.schedules.chunk import ChunkSchedule
 from pallas_kernels.recurrence.schedules.cluster import ClusterSchedule
 from pallas_kernels.recurrence.schedules.counter import CounterSchedule
 from pallas_kernels.recurrence.schedules.packet import PacketSchedule
@@ -11,6 +12,7 @@ from pallas_kernels.recurrence.schedules.thread import ThreadSchedule
 
 SCHEDULES: tuple[type[Schedule], ...] = (
     ThreadSchedule,
+    ChunkSchedule,
     BlockSchedule,
     ClusterSchedule,
     PacketSchedule,
@@ -22,6 +24,7 @@ SCHEDULES: tuple[type[Schedule], ...] = (
 __all__ = [
     "SCHEDULES",
     "BlockSchedule",
+    "ChunkSchedule",
     "ClusterSchedule",
     "CounterSchedule",
     "PacketSchedule",

@@ -23,6 +23,8 @@ class Call(NamedTuple):
         arrays: By the names of the ports that the program reads.
         weights: By the names of its products, `[sets, heads, inner, outer]`.
         descending: For each direction, whether it goes from the last step to the first.
+        time_major: Whether the caller's own arrays have time first. These never do, but XLA drops a
+            transposition that undoes another.
     """
 
     kernel: Kernel
@@ -30,6 +32,7 @@ class Call(NamedTuple):
     weights: Arrays
     steps: int
     descending: Sequence[bool]
+    time_major: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -35,6 +35,7 @@ from pallas_kernels.target import SM_REGISTERS, THREAD_REGISTERS, Target
 
 MOST_ROWS_PER_THREAD = 4
 _MOST_EXACT_ROWS = 8
+_FOLD_REGISTERS = 32  # for the loads that are in flight
 _ROWS = (1, 2, 4, 6, 8, 10, 12, 16, 24, 32)
 _WARPS = ((4, 0), (8, 0), (8, 4))  # in all, and idle in the matmul
 
@@ -135,7 +136,13 @@ class BlockGroupSchedule(PersistentSchedule):
         self._prepare_channels(gpu)
         return [
             SharedStage(
-                gpu, kernel, stage, tiling, Exchanges(*open_exchanges(i, tiling)), open_matmul
+                gpu,
+                kernel,
+                stage,
+                tiling,
+                Exchanges(*open_exchanges(i, tiling)),
+                open_matmul,
+                weights,
             )
             for i, (stage, tiling) in enumerate(zip(kernel.stages, config.stages, strict=True))
         ]
@@ -196,4 +203,5 @@ def working_registers(config: Config) -> int:
     addresses = 8 * max(0, len(config.channels) + len(config.matmuls) - 2)
     each_row_set = each_row * config.rows_per_thread + vectors
     streaming = 4 * (STREAMED_IN_FLIGHT + 5 * config.by_warpgroups) * (config.streamed > 0)
+    base += _FOLD_REGISTERS * any(stage.folds for stage in problem.stages)
     return base + each_row_set * config.row_sets + config.rows // 2 + addresses + streaming

@@ -9,6 +9,7 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.recurrence.codegen.layout import Layout
 from pallas_kernels.recurrence.codegen.ping_pong import ping_pong
 from pallas_kernels.recurrence.codegen.prefetch import ring_words
 from pallas_kernels.recurrence.codegen.stage import SharedStage
@@ -16,6 +17,7 @@ from pallas_kernels.recurrence.codegen.step_range import SPANS, StepRange
 from pallas_kernels.recurrence.codegen.thread_tile import (
     Buffers,
     Position,
+    ThreadTile,
     find_position,
     find_thread_tiles,
 )
@@ -36,6 +38,8 @@ from pallas_kernels.simt import (
     launch,
     max_polls,
 )
+
+Tiles = list[list[ThreadTile]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,21 +69,19 @@ class PersistentSchedule(Schedule):
 
         def body(gpu: Machine, inputs: Any, outputs: Any, updated: Any) -> None:
             (read, weights), (written, undefined), (overwritable, zeroed) = inputs, outputs, updated
-            memory = Memory(
-                read | overwritable,
-                written | {new: overwritable[old] for new, old in in_place.items()},
-            )
+            written |= {new: overwritable[old] for new, old in in_place.items()}
+            memory = Memory(*map(layout.mark, (read | overwritable, written)))
             self._run(gpu, call, memory, weights, Workspace(undefined, zeroed))
 
-        read = dict(call.arrays)
+        layout = self._layout(call)
+        read = layout.arrange(call.arrays)
         overwritable = {name: read.pop(name) for name in in_place.values()}
         weights = {
             product.weights: self._arrange_weights(call.weights[product.weights], product)
             for product in config.problem.products
         }
-        written = self._new_results(call)
-        written |= self._types(kernel, kernel.carries, config.problem.batch)
-        written |= self._types(kernel, kernel.totals, config.summed_rows)
+        written = jax.eval_shape(layout.arrange, self._new_results(call))
+        written |= self._left_at_the_end(kernel)
         workspace, exchanges = self._workspace(), call.steps * len(kernel.stages) * config.row_sets
         (results, _), (overwritable, _) = launch(
             body,
@@ -88,7 +90,14 @@ class PersistentSchedule(Schedule):
             outputs=(written, workspace.undefined),
             updated=(overwritable, jax.tree.map(jnp.zeros_like, workspace.zeroed)),
         )
-        return results | {new: overwritable[old] for new, old in in_place.items()}
+        return layout.restore(results | {new: overwritable[old] for new, old in in_place.items()})
+
+    def _layout(self, call: Call) -> Layout:
+        return Layout(self.config.problem.batch, {})
+
+    def _left_at_the_end(self, kernel: Kernel) -> dict[str, jax.ShapeDtypeStruct]:
+        carries = self._types(kernel, kernel.carries, self.config.problem.batch)
+        return carries | self._types(kernel, kernel.totals, self.config.summed_rows)
 
     def _run(
         self, gpu: Machine, call: Call, memory: Memory, weights: Buffers, workspace: Workspace
@@ -107,13 +116,15 @@ class PersistentSchedule(Schedule):
             find_thread_tiles(gpu, config, position, row_set, all_present=all_present)
             for row_set in range(config.row_sets)
         ]
-        step_range = StepRange(tiles[0][0], call.descending, call.steps, memory.read.get(SPANS))
+        tiles, step_range = self._own_work(tiles, call, memory)
         timetable = Timetable(call.kernel, all_ahead=alone)
         loops = [
             TimeLoop(gpu, timetable, own, step_range, memory, self.memory[f"ring {row_set}"])
             for row_set, own in enumerate(tiles)
         ]
-        stages = self._open_stages(gpu, call.kernel, position, weights, workspace)
+        stages = self._open_stages(
+            gpu, call.kernel, position, {**weights, **memory.read}, workspace
+        )
         by_row_set = (
             [stages] if config.row_sets == 1 else ping_pong(gpu, cast(list[SharedStage], stages))
         )
@@ -139,6 +150,10 @@ class PersistentSchedule(Schedule):
         """Which block of the grid this one is to be."""
         return gpu.block
 
+    def _own_work(self, tiles: Tiles, call: Call, memory: Memory) -> tuple[Tiles, StepRange]:
+        """The thread's tiles, for each set of rows, and their steps."""
+        return tiles, StepRange(tiles[0][0], call.descending, call.steps, memory.read.get(SPANS))
+
     @abc.abstractmethod
     def _open_stages(
         self,
@@ -148,7 +163,7 @@ class PersistentSchedule(Schedule):
         weights: Buffers,
         workspace: Workspace,
     ) -> list[StageRunner]:
-        """Loads this thread's weights."""
+        """Loads this thread's weights. The tables are among the `weights`."""
 
     def _close(self, gpu: Machine) -> None:
         """Waits until the block is free to exit."""

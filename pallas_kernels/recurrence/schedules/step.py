@@ -109,6 +109,8 @@ def _run_stage(kernel: Kernel, stage: Stage, handed: Arrays, weights: Arrays) ->
                 precision="highest" if node.parameter.exact else "default",
                 preferred_element_type=results.dtype,
             )
+        elif node.operation == "fold":
+            arrays[results.name] = x
         elif node.operation == "gather":
             indices, sources = jnp.split(x, [kernel.columns(node.shape)], axis=-1)
             sources = _without_padding(kernel, node.parameter, sources)

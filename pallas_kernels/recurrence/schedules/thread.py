@@ -1,7 +1,7 @@
 """The thread schedule: no thread waits for another.
 
-Either units never mix, as in a minGRU; or no slice has more than two, so that a thread has them
-all.
+Either units never mix, as in a minGRU; or a thread has them all, as the row is written out in
+scalars or no slice has more than two.
 """
 
 import itertools
@@ -10,8 +10,8 @@ from typing import Any, Self
 
 import jax
 
-from pallas_kernels.recurrence.codegen.arithmetic import Share, as_pair, total
-from pallas_kernels.recurrence.codegen.row_reduction import combiner
+from pallas_kernels.recurrence.codegen.arithmetic import Share, as_pair, combiner, total
+from pallas_kernels.recurrence.codegen.layout import Layout
 from pallas_kernels.recurrence.codegen.thread_tile import Buffers, Position, ThreadTile
 from pallas_kernels.recurrence.codegen.time_loop import Result, StageRunner
 from pallas_kernels.recurrence.ir.nodes import Node
@@ -20,10 +20,25 @@ from pallas_kernels.recurrence.planning.config import Config
 from pallas_kernels.recurrence.planning.kernel import Kernel, Stage
 from pallas_kernels.recurrence.planning.matmul_tiling import PAIRS, TILE
 from pallas_kernels.recurrence.planning.problem import Problem, ceil_div
+from pallas_kernels.recurrence.schedules.base import Call
 from pallas_kernels.recurrence.schedules.persistent import PersistentSchedule, Workspace
-from pallas_kernels.simt import WARP, WARPGROUP, Machine, Value
+from pallas_kernels.simt import WARPGROUP, Machine, Value
 
 _MOST_WEIGHTS = 128  # of a thread, which keeps them in registers
+
+
+def tilings(problem: Problem, copies: int = 1) -> Iterator[Config]:
+    """From the deepest prefetch down. Blocks are small until each SM has one of `copies` grids'."""
+    rows, sms = copies * problem.weight_sets * problem.batch * problem.heads, problem.target.sms
+    shape: dict[str, Any]
+    if problem.width <= 2:
+        shape = {"rows": min(WARPGROUP, problem.batch, ceil_div(rows, sms)), "tile_pairs": 1}
+    else:  # a block gets 32 units of a row at least
+        tiles, most = ceil_div(problem.width, TILE), WARPGROUP // PAIRS
+        block_tiles = min(max(2, 2 ** (rows * tiles // sms).bit_length() // 2), most)
+        shape = {"blocks": ceil_div(tiles, block_tiles), "rows": max(1, block_tiles // tiles)}
+    for prefetch in (8, 4, 2) if problem.mixes_units else (16, 8, 4, 2):
+        yield Config(problem, prefetch=prefetch, **shape)
 
 
 class ThreadSchedule(PersistentSchedule):
@@ -32,17 +47,7 @@ class ThreadSchedule(PersistentSchedule):
 
     @classmethod
     def candidates(cls, problem: Problem) -> Iterator[Self]:
-        rows, sms = problem.weight_sets * problem.batch * problem.heads, problem.target.sms
-        shape: dict[str, Any]
-        if problem.width <= 2:
-            shape = {"rows": min(WARP, ceil_div(rows, sms)), "tile_pairs": 1}
-        else:  # a block gets 32 units of a row at least, and more once every SM has some
-            tiles, most = ceil_div(problem.width, TILE), WARPGROUP // PAIRS
-            block_tiles = min(max(2, 2 ** (rows * tiles // sms).bit_length() // 2), most)
-            shape = {"blocks": ceil_div(tiles, block_tiles), "rows": max(1, block_tiles // tiles)}
-        depths = (8, 4, 2) if problem.mixes_units else (16, 8, 4, 2)
-        ways = (cls(Config(problem, prefetch=prefetch, **shape)) for prefetch in depths)
-        yield from itertools.islice(filter(cls.fits, ways), 1)
+        yield from itertools.islice(filter(cls.fits, map(cls, tilings(problem))), 1)
 
     def fits(self) -> bool:
         problem = self.config.problem
@@ -54,6 +59,15 @@ class ThreadSchedule(PersistentSchedule):
     def nanoseconds(self) -> float:
         """Where it fits, nothing is faster."""
         return 0.0
+
+    def _layout(self, call: Call) -> Layout:
+        kernel, problem, units = call.kernel, self.config.problem, {}
+        for port in [*kernel.streams, *kernel.results] * (kernel.by_thread or call.time_major):
+            columns = {kernel.columns([width]) for width in port.widths}
+            bytes_a_step = 4 * problem.batch * problem.heads * kernel.columns(port.widths)
+            if len(columns) == 1 and bytes_a_step < 2**31:
+                [units[port.name]] = columns
+        return Layout(problem.batch, units)
 
     def _arrange_weights(self, matrices: jax.Array, product: Product) -> jax.Array:
         return matrices.reshape(-1, matrices.shape[2] * matrices.shape[3])

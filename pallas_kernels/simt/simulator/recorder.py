@@ -227,6 +227,10 @@ class Recorder(Machine):
         self._expect(_FLOAT, name, operands)
         return _emit(Threads.function, _FLOAT, name, *operands)
 
+    def integer(self, name: str, *operands: Value) -> Value:
+        self._expect(_FLOAT if name.startswith("float") else _WORD, name, operands)
+        return _emit(Threads.function, _FLOAT if name.endswith("float") else _WORD, name, *operands)
+
     def _pack_pair(self, low: Value, high: Value, dtype: np.dtype) -> Value:
         self._expect(_FLOAT, "pack", low, high)
         return _emit(Threads.pack_pair, _WORD, low, high, dtype)

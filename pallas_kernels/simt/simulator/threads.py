@@ -17,7 +17,23 @@ from pallas_kernels.simt.simulator.shared import SharedState
 Vector = Any  # an entry for each thread, or one scalar for all
 Body = Callable[..., Any]  # takes the `Threads` first
 
+
+def _unsigned(function: Callable[..., Vector]) -> Callable[..., Vector]:
+    return lambda *words: function(*(np.uint32(x) for x in words)).astype(np.int32)
+
+
 _FUNCTIONS = {
+    "shift_left": _unsigned(np.left_shift),
+    "shift_right_logical": _unsigned(np.right_shift),
+    "shift_right_arithmetic": lambda x, bits: x >> np.minimum(np.uint32(bits), 31).astype(np.int32),
+    "population_count": _unsigned(np.bitwise_count),
+    "unsigned_div": _unsigned(np.floor_divide),
+    "unsigned_rem": _unsigned(np.remainder),
+    "unsigned_to_float": lambda x: np.uint32(x).astype(np.float32),
+    "float_to_unsigned": lambda x: np.int32(
+        np.uint32(np.nan_to_num(np.float64(x)).clip(0, 2**32 - 1))
+    ),
+    "rem": np.fmod,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "erf": scipy.special.erf,
     "erfc": scipy.special.erfc,

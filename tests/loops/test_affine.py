@@ -1,0 +1,183 @@
+"""An affine step runs in chunks of time, and stays what the sequential loop makes it."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jrnn
+from pallas_kernels.recurrence.planner import fastest, use_planner
+from pallas_kernels.recurrence.schedules import ChunkSchedule
+from tests.loops.helpers import check, on_kernel
+from tests.promotion import default_promotion
+from tests.recurrence.helpers import normal
+from tests.support import assert_close, tolerance
+
+T, B, H = 53, 3, 5  # the last chunk is short
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+
+
+@pytest.fixture
+def chunked(kernels):
+    """Takes chunks wherever it can, and lists the passes that did: True for a backward one."""
+    passes = []
+
+    def planner(problem):
+        for schedule in ChunkSchedule.candidates(problem):
+            passes.append(problem.backward)
+            return schedule
+        return fastest(problem)
+
+    with use_planner(planner):
+        yield passes
+
+
+def gated(scan, p, xs, **options):
+    def step(h, x):
+        h = jnp.where(x[:, :1] > 1.5, 0, h) * jnp.tanh(p + x) + x
+        return h, jnp.sin(h)
+
+    return scan(step, xs[0], xs, **options)
+
+
+def in_reverse(scan, p, xs):
+    return gated(scan, p, xs, reverse=True)
+
+
+def mapped_weights(scan, p, xs):
+    return jax.vmap(lambda p: gated(scan, p, xs))(jnp.stack([p, -p]))
+
+
+def rotating(scan, p, xs):
+    last, hs = scan(lambda h, x: (0.9 * jnp.exp(1j * p) * h + x,) * 2, xs[0] * 1j, xs)
+    return last.real, hs.imag
+
+
+def state_space(scan, p, xs):
+    matrix = jnp.outer(p[0], p[1]) / 20 + 0.6 * jnp.eye(H)[::-1]
+    return scan(lambda h, x: (h @ matrix + x, h.sum(-1)), xs[0], xs)
+
+
+def selective(scan, p, xs):
+    def step(h, x):
+        h = jnp.exp(-jnp.abs(x[..., None] * p[0])) * h + x[..., None] * x[:, None, ::-1]
+        return h, jnp.einsum("bhn,bn->bh", h, x)
+
+    return scan(step, jnp.zeros((B, H, H)), xs)
+
+
+def with_a_running_sum(scan, p, xs):
+    def step(carry, x):
+        level, total = carry
+        return (p[0, 0] / 9 * level - x, total + level / 2), level
+
+    return scan(step, (xs[0, :, 0], xs[1, :, 0]), xs[..., 0])
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        gated,
+        *map(
+            slow, [in_reverse, mapped_weights, rotating, state_space, selective, with_a_running_sum]
+        ),
+    ],
+)
+def test_chunks_equal_single_steps(program, chunked):
+    check(program, normal(B, H), normal(T, B, H))
+    assert set(chunked) == {False, True}
+
+
+def linear(scan, first, factors, xs):
+    return scan(lambda h, x: (jnp.where(x[0] == 7, 0, h) * x[0] + x[1],) * 2, first, (factors, xs))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("first", "factor", "x", "changes"),
+    [
+        (1, 0, 1, {}),
+        (1, -1.5, 1, {}),
+        (1, 2, -1, {}),  # a fixed point that no error may leave
+        (1, 1.25, -0.25, {}),
+        (0, 1e20, 0, {}),
+        (1e-37, 20, 0, {}),
+        (np.inf, 0.5, 1, {}),
+        (1e30, 1, 0, {9: (1e20, 0), 10: (1e-20, 0)}),  # an overflow inside a chunk
+        (1, 0.5, 1, {20: (0.5, np.nan), 41: (7, 1)}),  # a NaN, and later a reset
+        (1, 0.5, 1, {21: (np.nan, 0), 22: (7, 1)}),
+    ],
+)
+def test_extreme_factors_and_states(first, factor, x, changes, chunked):
+    """They are in one row, and the others stay as they are to the last bit."""
+    usual = np.ones((B, H), "f4"), np.tanh(normal(T, B, H)), normal(T, B, H)
+    firsts, factors, xs = map(np.copy, usual)
+    firsts[1], factors[:, 1], xs[:, 1] = first, factor, x
+    for step, (own_factor, own_x) in changes.items():
+        factors[step, 1], xs[step, 1] = own_factor, own_x
+    run = jax.jit(functools.partial(linear, on_kernel))
+    found, expected = run(firsts, factors, xs), linear(lax.scan, firsts, factors, xs)
+    jax.tree.map(
+        functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-5), found, expected
+    )
+    np.testing.assert_array_equal(found[1][:, ::2], run(*usual)[1][:, ::2])
+    assert chunked
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("angle", [0.01, 0.2, 1.5])
+def test_a_resonant_filter_is_as_near_to_float64_as_the_sequential_loop(angle, chunked):
+    a = np.float32([2 * 0.999 * np.cos(angle), -(0.999**2)])
+
+    def step(z, x):
+        y = a[0] * z[0] + a[1] * z[1] + x
+        return (y, z[0]), y
+
+    xs, z, exact = normal(1500, 2), (0, 0), []
+    for x in xs.astype(float):
+        z, y = step(z, x)
+        exact.append(y)
+    ours, theirs = (scan(step, (jnp.zeros(2),) * 2, xs)[1] for scan in (on_kernel, lax.scan))
+    assert np.linalg.norm(np.subtract(ours, exact)) < 10 * np.linalg.norm(
+        np.subtract(theirs, exact)
+    )
+    assert chunked
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("step", "dtype"),
+    [
+        (lambda h, x: jnp.where(h > 0, h / 2, h) + x, "float32"),
+        (lambda h, x: h * h[..., ::-1] / 9 + x / 2, "float32"),
+        (lambda h, x: x / (h * 0 + 2), "float32"),
+        (lambda h, x: h.astype("bfloat16").astype("float32") / 2 + x, "float32"),
+        (lambda h, x: h / 2 + x, "bfloat16"),
+    ],
+)
+def test_a_step_that_only_looks_affine_stays_sequential(step, dtype, chunked):
+    xs = jnp.asarray(normal(T, B, 2), dtype)
+    found, expected = (s(lambda h, x: (step(h, x), h), xs[0], xs) for s in (on_kernel, lax.scan))
+    assert_close(found, expected, tolerance("bfloat16"))
+    assert not chunked
+
+
+@pytest.mark.parametrize(
+    ("shape", "schedule"),
+    [
+        ((65536, 2, 64), "chunk"),
+        ((480_000, 4), "chunk"),
+        ((50, 2, 64), "thread"),
+        ((2048, 512, 1024), "thread"),
+    ],
+)
+def test_the_planner_takes_chunks_for_few_rows_and_many_steps(shape, schedule):
+    def smooth(xs):
+        return jrnn.scan(lambda h, x: (h / 2 + x,) * 2, xs[0], xs)
+
+    with jrnn.assume_gpu("H100"), default_promotion():
+        [decision] = jrnn.explain(smooth, jax.ShapeDtypeStruct(shape, "float32"))
+    assert f"{schedule} schedule forward, {schedule} schedule backward" in decision.reason

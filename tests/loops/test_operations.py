@@ -1,0 +1,274 @@
+"""Each kind of operation on the carry, against `lax.scan`.
+
+A row of 4 is written out for one thread. A row of 19 is spread over several, which exchange it.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax, random
+from jax.scipy.linalg import solve_triangular
+
+import jrnn
+from tests.loops.helpers import check, on_kernel
+from tests.promotion import default_promotion
+from tests.recurrence.helpers import normal
+from tests.support import tolerance
+
+T, B = 3, 3
+SIZES = [4, pytest.param(19, marks=pytest.mark.slow)]
+
+
+def index(x, spread=1):
+    """One that the carry decides. With a spread of 3, many are out of range."""
+    return (spread * len(x) / 3 * x[0]).astype(jnp.int32) + len(x) // 2
+
+
+def indices(x):
+    return (len(x) * x[:3]).astype(jnp.int32)
+
+
+def square(x, size=3):
+    """A matrix that needs pivoting."""
+    return jnp.resize(x, (size, size)) / 3 + 2 * jnp.eye(size)[::-1]
+
+
+def definite(x, size=3):
+    return square(x, size) @ square(x, size).T
+
+
+def key(x):
+    return random.fold_in(random.key(7), x.argmax())
+
+
+def whole(x, dtype):
+    return (x * 90).astype(jnp.int32).astype(dtype) * dtype(77)
+
+
+def integer_arithmetic(dtype):
+    def function(x, w):
+        a, b = whole(x, dtype), whole(x[::-1], dtype)
+        few = b & 63
+        results = [a + b, a * b, -a, ~a, lax.div(a, b), lax.rem(a, b), a % 4, a << few, a >> few]
+        results += [lax.shift_right_logical(a, few), jnp.maximum(a, b), a < b, a.max(), a.argmin()]
+        return results, a.sum(dtype=dtype), a.astype("f4"), (x * 200).astype(dtype), jnp.sign(a)
+
+    return function
+
+
+def complex_arithmetic(x, w):
+    z, other = x + 1j * w[0], lax.complex(x[::-1], x * x + 1)
+    results = [z * other, z / other, jnp.exp(z), jnp.log(other), z.conj() ** 3, z @ (w * 1j + 1)]
+    results += [jnp.where(x > 0, z, 2j).sum(), jnp.roll(z, 1)[index(x)], z * jnp.abs(z)]
+    return [part for each in results for part in (each.real, each.imag)], jnp.angle(other)
+
+
+def inner_loop(x, w):
+    return lax.scan(lambda h, row: (jnp.tanh(h @ w + row), h.sum()), x, w[:3], reverse=True)
+
+
+# From one row `[n]`, and weights `[n, n]`
+OPERATIONS = {
+    "argmax": lambda x, w: (x.argmax(), (x[:, None] * w).argmin(0), jax.nn.one_hot(x.argmax(), 5)),
+    "sort": lambda x, w: (jnp.sort(x), lax.sort((x > 0, -x, w[0]), num_keys=2), jnp.median(x)),
+    "top_k": lambda x, w: lax.top_k(x, 3),
+    "logsumexp": lambda x, w: jax.nn.logsumexp(x[:, None] + w, axis=0),
+    "max-plus": lambda x, w: (x[:, None] + w).max(0),
+    "running": lambda x, w: (x.cumsum(), lax.cummax(x, reverse=True), lax.cumlogsumexp(x)),
+    "products": lambda x, w: (
+        (x / 4 + 1).prod(),
+        (x / 4 + 1).cumprod(),
+        (x[:, None] * w / 9 + 1).prod(1),
+    ),
+    "logic": lambda x, w: ((x > 1).any(), (x[:, None] > w - 2).all(0)),
+    "elementwise": lambda x, w: (x % w[0], jnp.arctan2(x, w[0]), jnp.arcsin(x / 9), jnp.cbrt(x)),
+    "own entries": lambda x, w: (
+        x[index(x, 3)],
+        x[indices(x)],
+        jnp.take(x, indices(x), fill_value=2),
+    ),
+    "a table": lambda x, w: (
+        w[index(x)],
+        w[indices(x), index(x)],
+        w.at[:, indices(x)].get(mode="clip"),
+    ),
+    "dynamic slices": lambda x, w: (
+        lax.dynamic_slice(w, (index(x, 3), 1), (2, 3)),
+        lax.dynamic_update_slice(x, x[:2] * w[0, :2], (index(x, 3),)),
+    ),
+    "scatters": lambda x, w: (
+        x.at[index(x, 3)].set(w[0, 0]),
+        x.at[indices(x)].add(w[0, :3] * x[0]),
+        x.at[indices(x)].max(x[1:4] / 2, mode="clip"),
+        w.at[index(x)].mul(x, unique_indices=True),
+    ),
+    "interp": lambda x, w: (
+        jnp.interp(x, jnp.sort(w[0]), w[1]),
+        jnp.searchsorted(jnp.sort(x), 0.3),
+    ),
+    "own matrices": lambda x, w: jnp.tanh(jnp.outer(x, x) + w) @ (jnp.outer(x, w[0]) / len(x)) @ x,
+    "solve": lambda x, w: (jnp.linalg.solve(square(x), w[:3, :2]), jnp.linalg.inv(square(x, 2))),
+    "determinants": lambda x, w: (jnp.linalg.slogdet(square(x)), jnp.linalg.det(square(x, 4))),
+    "cholesky": lambda x, w: jnp.linalg.cholesky(definite(x)),
+    "triangles": lambda x, w: [
+        solve_triangular(definite(x), w[:3, :3], trans=1, lower=True),
+        lax.linalg.triangular_solve(definite(x), w[:2, :3], unit_diagonal=True),
+    ],
+    "bits": lambda x, w: (random.bits(key(x), (5,)), random.key_data(random.split(key(x), 3))),
+    "samples": lambda x, w: (
+        random.categorical(key(x), x),
+        x * random.normal(key(x), x.shape),
+        random.randint(key(x), (2,), -3, 1000),
+    ),
+    "branches": lambda x, w: (
+        lax.cond(x[0] > 0, lambda: x @ w, lambda: -x),
+        lax.switch(index(x), [jnp.sin, jnp.cos, jnp.negative], x),
+    ),
+    "an inner loop": inner_loop,
+    "complex": complex_arithmetic,
+    **{t.__name__: integer_arithmetic(t) for t in (jnp.int8, jnp.uint16, jnp.int32, jnp.uint32)},
+}
+QUICK = ["argmax", "logsumexp", "a table", "solve"]
+
+
+def on_the_carry(function, scan, w, xs):
+    """The carry is a factor of 1, so the function gets `xs` as they are."""
+
+    def step(one, x):
+        return one * one, jax.vmap(function, (0, None))(x * one, w)
+
+    return scan(step, jnp.ones((xs.shape[1], 1)), xs)[1]
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in OPERATIONS]
+)
+def test_values_and_gradients(name, size, kernels):
+    program = functools.partial(on_the_carry, OPERATIONS[name])
+    check(program, normal(size, size), normal(T, B, size), limit=10 * tolerance())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [4, 19])
+@pytest.mark.parametrize("name", ["argmax", "sort", "top_k", "logsumexp", "own entries", "running"])
+def test_ties_infinities_and_nan(name, size, kernels):
+    values = np.float32([0.0, -0.0, 1, 1, -np.inf, -np.inf, np.inf, np.nan])
+    xs = np.random.default_rng(0).choice(values, (T, 9, size), p=[0.16] * 6 + [0.02] * 2)
+    xs[0, 0] = -np.inf
+    assert_equal(functools.partial(on_the_carry, OPERATIONS[name]), normal(size, size), xs)
+
+
+def assert_equal(program, *arguments):
+    with default_promotion():
+        found, expected = (
+            jax.jit(functools.partial(program, scan))(*arguments) for scan in (on_kernel, lax.scan)
+        )
+    close = functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-5)
+    jax.tree.map(close, found, expected)
+
+
+@pytest.mark.slow
+def test_singular_matrices(kernels):
+    def function(x, _):
+        matrix = x.reshape(2, 2)
+        solution = jnp.linalg.solve(matrix, jnp.ones(2))
+        return jnp.isfinite(solution).all(), jnp.linalg.slogdet(matrix), jnp.linalg.cholesky(matrix)
+
+    xs = np.float32([[[1, 2, 2, 4], [0, 0, 0, 0], [0, 1, 1, 0], [1e-20, 1, 1, 1], [1, 2, 2, 1]]])
+    assert_equal(functools.partial(on_the_carry, function), None, xs)
+
+
+@pytest.mark.slow
+def test_the_largest_factorisations(kernels):
+    def function(x, w):
+        return jnp.linalg.solve(square(x, 8), w[0]), jnp.linalg.cholesky(definite(x, 8))
+
+    check(functools.partial(on_the_carry, function), normal(8, 8), normal(T, B, 21), limit=1e-2)
+
+
+@pytest.mark.slow
+def test_a_branch_that_is_not_taken_gives_no_nan_to_a_gradient(kernels):
+    def program(scan, w, h):
+        def step(h, x):
+            def update():
+                return jnp.tanh(jnp.log(x) @ w + h @ w + w[0])
+
+            return lax.cond((x > 0).all() & (h[0, 0] < 9), update, lambda: h / 2), h
+
+        return scan(step, h, jnp.exp(normal(5, B, 20)).at[1::2, 0, 0].set(-1))
+
+    check(program, normal(20, 20) / 5, normal(B, 20))
+
+
+def carrying_a_key(scan, w, xs):
+    def step(carry, x):
+        h, key = carry
+        key, now = random.split(key)
+        token = random.categorical(now, h + x)
+        return (jnp.tanh(w[token] + h), key), (token, random.bits(now, (2,)))
+
+    (h, last), drawn = scan(step, (xs[0], random.key(3)), xs)
+    return h, random.key_data(last), drawn
+
+
+def carrying_a_complex_state(scan, w, xs):
+    last, zs = scan(lambda z, x: (jnp.exp(w[0] * 1j - 0.1) * z + x,) * 2, xs[0] * 1j, xs)
+    return last.real, zs.imag
+
+
+def a_backtrace(scan, w, xs):
+    def forward(best, x):
+        paths = best[:, :, None] + w
+        return paths.max(1) + x, paths.argmax(1)
+
+    best, pointers = scan(forward, xs[0], xs)
+    return best, scan(
+        lambda at, p: (p[jnp.arange(B), at], at), best.argmax(-1), pointers, reverse=True
+    )
+
+
+def attending(scan, w, xs):
+    source = jnp.sin(xs[0, :, None] * jnp.arange(23.0)[:, None])
+
+    def step(h, x):
+        weights = jax.nn.softmax(jnp.einsum("bh,bsh->bs", h @ w, source) / 4)
+        return jnp.tanh(jnp.einsum("bs,bsh->bh", weights, source) + x), weights
+
+    return scan(step, xs[0], xs)
+
+
+def a_matrix_as_the_state(scan, w, xs):
+    def step(memory, x):
+        k = x / jnp.linalg.norm(x, axis=-1, keepdims=True)
+        memory += k[:, :, None] * (x @ w - jnp.einsum("bk,bkv->bv", k, memory))[:, None]
+        return memory, jnp.einsum("bkv,bv->bk", memory, x)
+
+    return scan(step, jnp.zeros((B, *w.shape)), xs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [4, 19])
+@pytest.mark.parametrize(
+    "program",
+    [carrying_a_key, carrying_a_complex_state, a_backtrace, attending, a_matrix_as_the_state],
+)
+def test_whole_loops(program, size, kernels):
+    check(program, normal(size, size) / 3, normal(5, B, size), limit=10 * tolerance())
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x, w: jnp.linalg.eigh(definite(x)), r"`eigh` \(test_operations.py:\d+\)"),
+        (lambda x, w: jnp.linalg.cholesky(jnp.diag(x)), "`cholesky`.* larger than 16 × 16"),
+        (lambda x, w: lax.fori_loop(0, 9999, lambda _, x: x / 2, x), "inner loop of 9999 steps"),
+        (lambda x, w: jnp.tanh(x * 1j), "`tanh`.* on complex64"),
+    ],
+)
+def test_a_limit_is_named(function, reason, kernels):
+    with pytest.raises(jrnn.UnsupportedError, match=reason), default_promotion():
+        on_the_carry(function, on_kernel, None, normal(T, B, 19))
