@@ -1,5 +1,7 @@
 """`fuse` runs Equinox's and Keras's own loops on the kernels, with the same results."""
 
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -90,13 +92,14 @@ def test_an_equinox_model_with_a_function_among_its_leaves_and_vmap_outside_fuse
 # Keras
 
 ALL = {"return_sequences": True, "return_state": True}
+LSTM = functools.partial(layers.LSTM, use_cudnn=False)  # on a GPU, cuDNN would replace its scan
 LAYERS = {
-    "lstm": lambda: layers.LSTM(H, **ALL),
-    "lstm, last output, backwards": lambda: layers.LSTM(H, go_backwards=True),
+    "lstm": lambda: LSTM(H, **ALL),
+    "lstm, last output, backwards": lambda: LSTM(H, go_backwards=True),
     "gru": lambda: layers.GRU(H, **ALL),
     "gru, reset before": lambda: layers.GRU(H, reset_after=False, **ALL),
     "simple": lambda: layers.SimpleRNN(H, **ALL),
-    "bidirectional lstm": lambda: layers.Bidirectional(layers.LSTM(H, **ALL)),
+    "bidirectional lstm": lambda: layers.Bidirectional(LSTM(H, **ALL)),
     "bidirectional gru": lambda: layers.Bidirectional(layers.GRU(H, **ALL), merge_mode="sum"),
 }
 
@@ -123,7 +126,7 @@ def test_a_keras_model_that_makes_its_own_mask():
         [
             keras.Input((T, D)),
             layers.Masking(),
-            layers.Bidirectional(layers.LSTM(H, return_sequences=True)),
+            layers.Bidirectional(LSTM(H, return_sequences=True)),
             layers.GRU(H),
             layers.Dense(2),
         ]
