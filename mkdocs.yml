@@ -4,6 +4,7 @@ use_directory_urls: false # so that site/index.html opens without a server
 
 nav:
   - Getting started: index.md
+  - Speed up any scan: scan.md
   - Guide:
       - Cells and layers: cells.md
       - Masks, resets and streaming: masks.md
