@@ -1,4 +1,4 @@
-"""Quick runs of examples/sequential_digits.py, custom_cell.py and many_seeds.py."""
+"""Quick runs of examples/sequential_digits.py, fuse_flax.py, custom_cell.py and many_seeds.py."""
 
 import functools
 import re
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jrnn
-from examples import custom_cell, many_seeds, sequential_digits
+from examples import custom_cell, fuse_flax, many_seeds, sequential_digits
 from tests.promotion import default_promotion
 
 
@@ -24,6 +24,16 @@ def test_digits_are_learned(cell, capsys):
     before, after = accuracies(sequential_digits, capsys, "--cell", cell, "--epochs", "2")
     assert before < 30
     assert after > 60
+
+
+def test_the_flax_model_learns_the_same_when_fused_and_takes_the_kernel(capsys):
+    with jrnn.assume_gpu("H100"):  # for `explain`, since the simulator is too slow to train
+        fuse_flax.main(["--epochs", "2", "--units", "8"])
+    decision, *runs = capsys.readouterr().out.splitlines()
+    plain, fused = ([float(x) for x in re.findall(r"(\S+) in the", run)] for run in runs)
+    assert ": pallas (" in decision
+    assert fused[1] < fused[0]
+    assert fused == pytest.approx(plain, abs=2e-3)
 
 
 def test_the_custom_cell_learns_and_needs_its_resets(capsys):
