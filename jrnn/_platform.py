@@ -1,6 +1,8 @@
 """Whether the kernels run on this machine, and `assume_gpu`, which asks about another."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 import jax
 
@@ -54,6 +56,19 @@ def unsupported_reason() -> str | None:
         return (
             f"the kernels need JAX {_dotted(_OLDEST_JAX)} or newer, and this is {jax.__version__}"
         )
+    return None
+
+
+def other_gpu_reason(devices: Sequence[Any]) -> str | None:
+    """Why the default device's kernels can't run on these devices, or if none are given, on all."""
+    default = target.default_device()
+    if built_for := target.Target.of_device(default):
+        for device in jax.local_devices(backend=default.platform):
+            if device in (devices or [device]) and target.Target.of_device(device) != built_for:
+                return (
+                    f"the kernels are built for the default device, a {default.device_kind}, and "
+                    f"it may run on a {device.device_kind}. CUDA_VISIBLE_DEVICES can hide one kind"
+                )
     return None
 
 

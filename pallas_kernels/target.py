@@ -2,7 +2,10 @@
 
 import dataclasses
 import enum
+import math
+import os
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, Self
 
 import jax
@@ -14,6 +17,7 @@ SM_REGISTERS = 65536
 THREAD_REGISTERS = 255
 _RESERVED_SHARED_BYTES = 1024  # Mosaic keeps a little of a block's shared memory, and aligns it
 _PORTABLE_CLUSTER = 8
+_SM_GROUPS = 8  # at most. A cluster lies within one group of SMs.
 
 
 class Feature(enum.Flag):
@@ -44,6 +48,7 @@ class Target:
         shared_bytes: The most shared memory that one block can have.
         max_cluster: The most blocks in a cluster; 1 where there are no clusters.
         mma_cycles: How long one `mma` holds a tensor core, at the GPU's rated peak.
+        held_sms: How many SMs other work may hold until a kernel has finished.
     """
 
     features: Feature
@@ -51,14 +56,15 @@ class Target:
     shared_bytes: int
     max_cluster: int
     mma_cycles: int
+    held_sms: int = 0
 
     @classmethod
     def of(cls, capability: tuple[int, int], sms: int, shared_bytes: int) -> Self:
         """The target for a compute capability and the limits that a device reports."""
         major = capability[0]
         if major in (9, 10):
-            # A cluster lies within one of at most eight groups of SMs, and SMs come in pairs. So
-            # from 114 SMs up, some group has 16. A launch that finds no room aborts the process.
+            # SMs come in pairs, so from 114 up, some group of them has 16. A launch that finds no
+            # room aborts the process.
             max_cluster = 16 if sms >= 114 else min(_PORTABLE_CLUSTER, sms)
             features = Feature.HOPPER | Feature.WARPGROUP_MMA if major == 9 else Feature.HOPPER
             return cls(features, sms, shared_bytes, max_cluster, 4)
@@ -81,6 +87,21 @@ class Target:
         """The most 32-bit words of shared memory that a kernel can have in one block."""
         return (self.shared_bytes - _RESERVED_SHARED_BYTES) // 4
 
+    @property
+    def free_sms(self) -> int:
+        """How many blocks are sure to be on the GPU at once, and so may wait for each other."""
+        return self.sms - self.held_sms
+
+    def beside_other_work(self) -> Self:
+        """The same GPU, with up to half of its SMs held, as by a collective that awaits a peer.
+
+        A kernel's other blocks still use every SM that happens to be free.
+        """
+        held = self.sms // 2
+        in_one_group = math.ceil((self.sms - held) / _SM_GROUPS)
+        max_cluster = min(self.max_cluster, _PORTABLE_CLUSTER, in_one_group)
+        return dataclasses.replace(self, held_sms=held, max_cluster=max_cluster)
+
     def has(self, feature: Feature) -> bool:
         return feature in self.features
 
@@ -97,6 +118,7 @@ class Target:
             min(self.shared_bytes, other.shared_bytes),
             min(self.max_cluster, other.max_cluster),
             max(self.mma_cycles, other.mma_cycles),
+            min(self.sms, other.sms) - min(self.free_sms, other.free_sms),
         )
 
 
@@ -115,6 +137,7 @@ TARGETS = {name: Target.of(cc, sms, 1024 * kib) for name, (cc, sms, kib) in GPUS
 # User contexts are part of jit's cache key, so a trace is never reused for another target.
 _assumed = jax.make_user_context(default_value=None)
 _pinned = jax.make_user_context(default_value=None)
+_sharing = jax.make_user_context(default_value=False)
 
 
 def assume_target(target: Target) -> AbstractContextManager[None]:
@@ -131,12 +154,23 @@ def pin_target(target: Target) -> AbstractContextManager[None]:
     return _pinned(target)
 
 
+def sharing_gpu() -> AbstractContextManager[None]:
+    """Builds the kernels traced inside this context to finish `beside_other_work`."""
+    return _sharing(True)
+
+
 def current_target() -> Target:
     """What the kernels traced now are built for. With no GPU and none assumed, it is an H100."""
     if _pinned.value is not None:
-        return _pinned.value
+        return _pinned.value.beside_other_work() if _sharing.value else _pinned.value
     real, assumed = None if simulating() else Target.of_device(default_device()), _assumed.value
-    return real & assumed if real and assumed else real or assumed or TARGETS["H100"]
+    target = real & assumed if real and assumed else real or assumed or TARGETS["H100"]
+    return target.beside_other_work() if _sharing.value or (real and _under_mps()) else target
+
+
+def _under_mps() -> bool:
+    """Whether NVIDIA's Multi-Process Service runs, whose clients use a GPU's SMs side by side."""
+    return Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control").exists()
 
 
 def default_device() -> Any:

@@ -28,12 +28,24 @@ def lower_per_device(function: Function, call: Call, context: Any, operands: Seq
 
     if mesh.explicit_axes or (mesh.manual_axes and mesh.auto_axes):
         function = functools.partial(_by_types, function, placement)
-    elif isinstance(devices, mlir.ShardingContext) and len(devices.device_assignment or ()) > 1:
+    elif len(assigned_devices(context)) > 1:
         function = functools.partial(_by_compiler, function, call)
         if devices.abstract_mesh is None and not mesh.empty:  # it came from jax.set_mesh alone
             module = module.replace(axis_context=dataclasses.replace(devices, abstract_mesh=mesh))
     context = context.replace(avals_in=types, module_context=module)
     return mlir.lower_fun(function)(context, *operands)
+
+
+def spans_devices(context: Any) -> bool:
+    """Whether the program that is being lowered runs on more than one device."""
+    devices = context.module_context.axis_context
+    is_manual = isinstance(devices, mlir.SPMDAxisContext)
+    return (devices.mesh.size if is_manual else devices.num_devices) > 1
+
+
+def assigned_devices(context: Any) -> Sequence[Any]:
+    """The devices that it runs on. They are known only after a `request_for_devices`."""
+    return getattr(context.module_context.axis_context, "device_assignment", None) or ()
 
 
 def request_for_devices(mesh: Any) -> Any:

@@ -9,6 +9,7 @@
 So values and gradients come from the kernels, and all other derivatives from the reference.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -21,7 +22,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
-from jrnn import _dispatch
+from jrnn import _dispatch, _platform
 from jrnn._transforms._calls import (
     Arrays,
     Backward,
@@ -34,8 +35,14 @@ from jrnn._transforms._calls import (
 )
 from jrnn._transforms._keys import without_keys
 from jrnn._transforms._op import FlatOp, KernelOp
-from jrnn._transforms._partitioning import lower_per_device, request_for_devices
+from jrnn._transforms._partitioning import (
+    assigned_devices,
+    lower_per_device,
+    request_for_devices,
+    spans_devices,
+)
 from jrnn._transforms._placement import Placement
+from pallas_kernels.target import sharing_gpu
 
 _PRIMITIVES: dict[type[Call], Primitive] = {
     kind: Primitive(f"jrnn_kernel_{kind.__name__.lower()}") for kind in (Forward, Tangent, Backward)
@@ -83,9 +90,9 @@ def _on_reference(call: Call, *operands: jax.Array) -> Arrays:
 def _lower(context: Any, *operands: Any, call: Call, cuda: bool, **_: Any) -> Any:
     # Arrays committed to the CPU of a machine with a GPU get this far: types don't show that.
     has_kernel = (cuda or call.op.simulated) and not isinstance(call, Tangent)
-    # So does an axis that vmap hid from the choice of implementation.
-    if has_kernel and (reason := _unsupported_reason(call, context.avals_in)):
-        _dispatch.warn_of_fallback("a call under vmap", reason)
+    # Nor could the choice of implementation see the rest of what `_fallback` looks for.
+    if has_kernel and (fallback := _fallback(call, context)):
+        _dispatch.warn_of_fallback(*fallback)
         has_kernel = False
     if not has_kernel and call.op.reference_takes_all_rows:
         return mlir.lower_fun(functools.partial(_on_reference, call))(context, *operands)
@@ -93,16 +100,29 @@ def _lower(context: Any, *operands: Any, call: Call, cuda: bool, **_: Any) -> An
         call.on_kernel if has_kernel else functools.partial(call.on_reference, call.reference)
     )
 
+    # Between devices there are collectives, which XLA runs beside the kernels.
+    sharing = sharing_gpu if spans_devices(context) else contextlib.nullcontext
+
+    def with_settings(*operands: jax.Array) -> Arrays:
+        with call.op.settings(), sharing():  # XLA may ask for the function from another thread
+            return function(*operands)
+
     with call.op.settings():
-        # Wrapped as well, since XLA may ask for the function from another thread.
-        return lower_per_device(call.op.settings()(function), call, context, operands)
+        return lower_per_device(with_settings, call, context, operands)
 
 
-def _unsupported_reason(call: Call, operands: Sequence[Any]) -> str | None:
-    if reason := _dispatch.symbolic_reason(*(operand.shape for operand in operands)):
-        return reason
-    of_op = getattr(call.op.op, "unsupported_reason", None)
-    return of_op(math.prod(call.leading_shape(operands))) if of_op else None
+def _fallback(call: Call, context: Any) -> tuple[str, str] | None:
+    """What kind of call must run on the reference after all, and why."""
+    operands, of_op = context.avals_in, getattr(call.op.op, "unsupported_reason", lambda rows: None)
+    symbolic = _dispatch.symbolic_reason(*(operand.shape for operand in operands))
+    if reason := symbolic or of_op(math.prod(call.leading_shape(operands))):
+        return "a call under vmap", reason
+    # A kernel that meets a GPU which it wasn't built for aborts the process.
+    if context.module_context.lowering_parameters.for_export:
+        return "an exported call", "it may be loaded on any GPU, and a kernel runs on one kind"
+    if reason := _platform.other_gpu_reason(assigned_devices(context)):
+        return "a call on another GPU", reason
+    return None
 
 
 def _batch(axis: Any, operands: Arrays, dims: Sequence[int | None], *, call: Call, **_: Any) -> Any:

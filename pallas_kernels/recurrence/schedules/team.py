@@ -132,7 +132,7 @@ def _tilings(problem: Problem) -> Iterator[Config]:
     ways_to_multiply = (False, True) if _warpgroups_serve(problem) else (False,)
     for own, team in itertools.product(range(1, _MOST_UNIT_TILES + 1), _TEAMS):
         blocks = ceil_div(tiles, own * team) * team
-        if not max(_FEWEST_BLOCKS, 2 * team) <= blocks <= problem.target.sms:
+        if not max(_FEWEST_BLOCKS, 2 * team) <= blocks <= problem.target.free_sms:
             continue
         for rows, row_sets, together in itertools.product(row_counts, (1, 2), ways_to_multiply):
             split_k = best_split(largest, blocks, team, _WARPS, together)

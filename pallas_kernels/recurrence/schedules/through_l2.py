@@ -21,7 +21,7 @@ class L2Schedule(BlockGroupSchedule):
 
     @classmethod
     def group_sizes(cls, target: Target) -> range:
-        return range(2, target.sms + 1)
+        return range(2, target.free_sms + 1)
 
     def _regions(self) -> dict[str, int]:
         return super()._regions() | {"start_order": 1}
