@@ -17,20 +17,10 @@ from jrnn.cells._boxes import box_api, rebox
 from jrnn.cells._cell import EMBED_FIRST
 from jrnn.cells._gated import DRAWN_BY
 from jrnn.cells._keywords import checked_input
-from jrnn.cells._layer import Layer, Output, Params, State, fresh_state
+from jrnn.cells._layer import Layer, Output, Params, State, fresh_state, refuse_flax_module
 from jrnn.cells._precision import state_type
 from jrnn.recurrence import Bidirectional, Stack
 from jrnn.recurrence._stack import check_one_way
-
-
-def refuse_flax_module(name: str, value: Any) -> None:
-    """Refuses one of Flax's own cells or RNNs in the place of a layer, and says how to run it."""
-    packages = [each.__module__.partition(".")[0] for each in type(value).__mro__]
-    if "flax" in packages and "jrnn" not in packages:
-        raise TypeError(
-            f"{name} must be one of jrnn's, but is the Flax module {type(value).__name__}. "
-            "jrnn.fuse runs a Flax model as it is, and jrnn.interop.from_flax converts a cell."
-        )
 
 
 def stack_of(cell: Cell, num_layers: int, bidirectional: bool, dropout: float) -> Stack:

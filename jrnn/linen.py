@@ -135,7 +135,6 @@ class RNN(_Recurrent):
     layer: Layer
 
     def __post_init__(self) -> None:
-        _modules.refuse_flax_module("layer", self.layer)
         checked_layer("layer", self.layer)
         super().__post_init__()
 

@@ -14,7 +14,7 @@ import jrnn
 from jrnn import _checks, _modules
 from jrnn._checks import Shape
 from jrnn._pytrees import call_as_pytree
-from jrnn.cells._layer import Layer, Output, Params, State, build, checked_layer
+from jrnn.cells._layer import Layer, Output, Params, State, build, checked_layer, refuse_flax_module
 
 __all__ = ["GRU", "LSTM", "RNN", "Cell", "fuse"]
 
@@ -49,9 +49,7 @@ class RNN(nnx.Module):
     def __new__(cls, /, *arguments: Any, **options: Any) -> Self:
         # Flax's RNN takes only a cell, and __init__ would just miss its other arguments.
         if cls.__init__ is RNN.__init__:
-            _modules.refuse_flax_module(
-                "layer", arguments[0] if arguments else options.get("layer")
-            )
+            refuse_flax_module("layer", arguments[0] if arguments else options.get("layer"))
         return super().__new__(cls)
 
     def __init__(

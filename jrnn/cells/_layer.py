@@ -103,9 +103,20 @@ def _by_name(value: Any) -> Any:
     return value
 
 
+def refuse_flax_module(name: str, value: Any) -> None:
+    """Refuses one of Flax's own cells or RNNs in the place of a layer, and says how to run it."""
+    packages = [each.__module__.partition(".")[0] for each in type(value).__mro__]
+    if "flax" in packages and "jrnn" not in packages:
+        raise TypeError(
+            f"{name} must be one of jrnn's, but is the Flax module {type(value).__name__}. "
+            "jrnn.fuse runs a Flax model as it is, and jrnn.interop.from_flax converts a cell."
+        )
+
+
 def checked_layer(name: str, value: Any) -> Layer:
     """Refuses anything but a hashable layer."""
     if not isinstance(value, Layer):
+        refuse_flax_module(name, value)
         raise TypeError(
             f"{name} must be a cell, a Stack or a Bidirectional, such as jrnn.LSTMCell(128), "
             f"but is {_checks.describe(value)}."

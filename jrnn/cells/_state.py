@@ -2,8 +2,9 @@
 
 from typing import Any, TypeVar, dataclass_transform
 
-import jax
 from flax import struct
+
+from jrnn._pytrees import exportable
 
 State = TypeVar("State")
 
@@ -14,12 +15,7 @@ def storable_state(cls: type[State]) -> type[State]:
 
     Users' files hold the names of the class and of its fields, so neither may change.
     """
-    return jax.export.register_pytree_node_serialization(
-        struct.dataclass(cls, kw_only=True),
-        serialized_name=f"jrnn.{cls.__name__}",
-        serialize_auxdata=lambda _: b"",  # every field is an array
-        deserialize_auxdata=lambda _: (),
-    )
+    return exportable(struct.dataclass(cls, kw_only=True))
 
 
 class NamedState:

@@ -18,6 +18,7 @@ from jrnn._logits._arguments import (
 )
 from jrnn._logits._frames import real_steps, softmax_terms
 from jrnn._logits._rows import map_rows
+from jrnn._pytrees import exportable
 from jrnn.ctc import _fused_viterbi, _viterbi
 from jrnn.ctc._tolls import without_tolls
 
@@ -26,6 +27,7 @@ from jrnn.ctc._tolls import without_tolls
 _HIGHEST_TOLL = -(2.0**14)
 
 
+@exportable
 class CTCAlignment(NamedTuple):
     """The likeliest path for given labels.
 
@@ -46,9 +48,6 @@ class CTCAlignment(NamedTuple):
     scores: Array
     starts: Array
     ends: Array
-
-
-jax.export.register_namedtuple_serialization(CTCAlignment, serialized_name="jrnn.CTCAlignment")
 
 
 def ctc_align(

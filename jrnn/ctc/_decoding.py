@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
-import jax
 from jax import Array
 
+from jrnn._pytrees import exportable
 
+
+@exportable
 class CTCDecoding(NamedTuple):
     """Label sequences and their scores. Beam search adds an axis W after the batch axes.
 
@@ -24,6 +26,3 @@ class CTCDecoding(NamedTuple):
     labels: Array
     lengths: Array
     scores: Array
-
-
-jax.export.register_namedtuple_serialization(CTCDecoding, serialized_name="jrnn.CTCDecoding")

@@ -26,13 +26,18 @@ def test_two_inputs_are_refused():
         jrnn.linen.RNN,
         jrnn.linen.Cell,
         jrnn.nnx.RNN,
+        jrnn.Bidirectional,
+        lambda cell: jrnn.Stack([cell]),
+        lambda cell: jrnn.run(cell, {}, XS),
         lambda cell: jrnn.nnx.RNN(layer=cell, in_features=INPUTS, rngs=nnx.Rngs(0)),
         lambda cell: jrnn.nnx.Cell(cell, INPUTS, rngs=nnx.Rngs(0)),
     ],
 )
 def test_flaxs_own_cells_are_refused_with_a_way_to_run_them(make):
     for cell in (nn.GRUCell(UNITS), nnx.GRUCell(INPUTS, UNITS, rngs=nnx.Rngs(0))):
-        with pytest.raises(TypeError, match=r"Flax module GRUCell.*jrnn\.interop\.from_flax"):
+        with pytest.raises(
+            TypeError, match=r"Flax module GRUCell.*jrnn\.fuse.*jrnn\.interop\.from_flax"
+        ):
             make(cell)
 
 
