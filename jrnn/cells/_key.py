@@ -17,8 +17,9 @@ Result = TypeVar("Result")
 class LayerKey(Generic[AnyLayer]):
     """A layer, equal to another only if it has the same class and holds the same values.
 
-    A layer's own `==` won't do. A subclass may define it, a dataclass leaves out fields marked
-    `compare=False` and attributes that aren't fields, and Python takes 1, 1.0 and True for equal.
+    Fields marked `compare=False` count, as do attributes that aren't fields, and 1, 1.0 and True
+    all differ. A layer's own `==` says the same, but a subclass may replace that, and a key is a
+    snapshot: it stays as it is when a list or an array inside the layer changes.
     """
 
     def __init__(self, layer: AnyLayer) -> None:

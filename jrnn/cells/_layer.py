@@ -42,17 +42,15 @@ class Layer(abc.ABC):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         # The dataclass decorator keeps a method that the class itself holds.
-        inherited = {"__repr__": cls.__repr__}
-        if "__init__" in vars(cls) and "__eq__" not in vars(cls):
-            # A decorated parent's comparison would miss the attributes that this __init__ sets.
-            inherited |= {"__eq__": Layer.__eq__, "__hash__": Layer.__hash__}  # type: ignore[dict-item]
+        inherited = {"__repr__": cls.__repr__, "__eq__": Layer.__eq__}
+        if vars(cls).get("__eq__") is Layer.__eq__ and cls.__hash__ is None:
+            del cls.__hash__  # slots=True has copied the class, and Python saw an == with no hash
         for name in inherited.keys() - vars(cls).keys():
             setattr(cls, name, inherited[name])
 
-    # A layer may be a static argument of a user's jit. Comparing attributes, not fields, keeps that
-    # sound for a subclass that sets its own in __init__.
+    # A layer may be a static argument of a user's jit, which takes equal ones for the same.
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and attributes(self) == attributes(other)
+        return type(other) is type(self) and LayerKey(self) == LayerKey(other)
 
     def __hash__(self) -> int:
         return hash((type(self), attributes(self)))

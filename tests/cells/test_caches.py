@@ -1,6 +1,8 @@
 """A cell runs its own equations, whatever ran before it, and is traced as `jax.jit` would."""
 
 import dataclasses
+import functools
+import operator
 from typing import Any
 
 import jax
@@ -106,6 +108,35 @@ def test_no_equality_of_a_subclass_confuses_two_cells(make, first, second):
 )
 def test_values_that_python_takes_for_equal_are_told_apart(read, values):
     assert [output(Reading(4, read, value), "scan") for value in values] == list(map(read, values))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        functools.partial(Uncompared, 4),
+        functools.partial(Slotted, 4),
+        functools.partial(Derived, 4),
+        lambda value: Uncompared(4, np.full(4, value, "f4")),
+        lambda value: Reading(4, operator.attrgetter("value"), Options(value)),
+        lambda value: jrnn.AllStates(Uncompared(4, value)),
+    ],
+    ids=["uncompared", "slots", "derived", "array", "nested", "wrapped"],
+)
+def test_a_users_jit_tells_static_cells_apart(make):
+    @functools.partial(jax.jit, static_argnums=0)
+    def first_output(cell):
+        return cell.step(PARAMS, cell.initial_state((2,)), XS[:, 0])[1][0, 0]
+
+    assert [float(first_output(make(value))) for value in (1.0, 2.0, 1.0)] == [1, 2, 1]
+
+
+@pytest.mark.parametrize("options", [{}, {"eq": False}, {"unsafe_hash": True}, {"slots": True}])
+def test_cells_made_alike_are_equal_however_they_are_decorated(options):
+    @dataclasses.dataclass(frozen=True, **options)
+    class Decorated(Filling):
+        value: float = dataclasses.field(compare=False)
+
+    assert len({Decorated(4, 1.0), Decorated(4, 1.0), Decorated(4, 2.0)}) == 2
 
 
 def test_two_directions_that_only_seem_equal_are_both_run():
