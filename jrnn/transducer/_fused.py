@@ -15,6 +15,7 @@ from jrnn._logits._rows import map_rows
 from jrnn._transforms import KernelOp, apply_kernel
 from jrnn._transforms._calls import Forward
 from jrnn.transducer import _edges, _lattice
+from jrnn.transducer._edges import PreciseEdges
 from pallas_kernels import transducer
 from pallas_kernels.transducer import Edges, Nodes, Sizes
 
@@ -24,7 +25,7 @@ def unsupported_reason(shape: _checks.Shape, dtype: DTypeLike) -> str | None:
     return symbolic_reason(shape) or transducer.unsupported_reason(shape, dtype)
 
 
-def from_logits(nodes: Nodes, blank_id: int) -> Edges:
+def from_logits(nodes: Nodes, blank_id: int) -> PreciseEdges:
     """As `_edges.from_logits`."""
     return _on_rows(_FromLogits(blank_id), nodes, batch_rank=nodes.logits.ndim - 3)
 
@@ -57,16 +58,22 @@ class _FromLogits:
 
     blank_id: int
 
-    def reference(self, _: None, nodes: Nodes) -> Edges:
+    def reference(self, _: None, nodes: Nodes) -> PreciseEdges:
         return _edges.from_logits(nodes, self.blank_id)
 
-    def value(self, _: None, nodes: Nodes) -> Edges:
+    def value(self, _: None, nodes: Nodes) -> PreciseEdges:
         return self.forward(None, nodes)[0]
 
-    def forward(self, _: None, nodes: Nodes) -> tuple[Edges, Array]:
-        return transducer.measure_edges(nodes, blank_id=self.blank_id)
+    def forward(self, _: None, nodes: Nodes) -> tuple[PreciseEdges, Array]:
+        edges, softmax = transducer.measure_edges(nodes, blank_id=self.blank_id)
+        # Every axis is indexed, since XLA would transpose the logits to slice along one.
+        classes = jnp.broadcast_to(nodes.next_labels[:, None], edges.label.shape)[..., None]
+        logit = jnp.take_along_axis(nodes.logits, classes, axis=-1, mode="clip")[..., 0]
+        peak, scale = jnp.unstack(softmax, axis=-1)
+        return PreciseEdges.of(edges, logit.astype(peak.dtype), peak, -jnp.log(scale)), softmax
 
-    def backward(self, _: None, nodes: Nodes, softmax: Array, d_edges: Edges) -> tuple[None, Any]:
+    def backward(self, _: None, nodes: Nodes, softmax: Array, d_out: Any) -> tuple[None, Any]:
+        d_edges = Edges(d_out.blank, d_out.label)
         d_logits = transducer.write_gradient(nodes, softmax, d_edges, blank_id=self.blank_id)
         return None, Nodes(d_logits, None, None)  # type: ignore[type-var, arg-type]
 

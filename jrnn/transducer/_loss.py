@@ -190,11 +190,15 @@ def _check_rows(
 
 
 def _losses(
-    sum_paths: Callable[[Edges, Sizes], Array], edges: Edges, rows: _Rows, delay_penalty: ArrayLike
+    sum_paths: Callable[[Edges, Sizes], Array],
+    precise: _edges.PreciseEdges,
+    rows: _Rows,
+    delay_penalty: ArrayLike,
 ) -> Array:
     penalty = check_weight("delay_penalty", delay_penalty)
+    edges, tolls = _edges.without_tolls(precise, rows.sizes)
     if isinstance(penalty, float) and penalty == 0:
-        return _checks.spoil_rows(sum_paths(edges, rows.sizes), rows.valid)
+        return _checks.spoil_rows(sum_paths(edges, rows.sizes) - tolls, rows.valid)
 
     # The lattice takes log-probabilities, none above 0. So each label is charged for its distance
     # from the frame that is favoured most, and what it would earn there is added at the end.
@@ -204,7 +208,7 @@ def _losses(
     times = lax.broadcasted_iota(dtype, edges.label.shape, favoured.ndim)
     charged = edges._replace(label=edges.label + penalty * (favoured[..., None, None] - times))
     earned = penalty * (last / 2 - favoured) * (rows.sizes.counts - 1).astype(dtype)
-    return _checks.spoil_rows(sum_paths(charged, rows.sizes) - earned, rows.valid)
+    return _checks.spoil_rows(sum_paths(charged, rows.sizes) - earned - tolls, rows.valid)
 
 
 def _takes_kernels(
@@ -221,7 +225,7 @@ def _takes_kernels(
 
 
 @functools.partial(jax.jit, static_argnames="blank_id")
-def _scan_edges(nodes: Nodes, blank_id: int) -> Edges:
+def _scan_edges(nodes: Nodes, blank_id: int) -> _edges.PreciseEdges:
     row = functools.partial(_edges.from_logits, blank_id=blank_id)
     recomputed = jax.checkpoint(row, policy=_edges.is_costly)
     return map_rows(recomputed, nodes, batch_rank=nodes.logits.ndim - 3)

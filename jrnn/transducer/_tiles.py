@@ -1,6 +1,6 @@
 """The lattice's edges straight from the joiner's inputs, one tile of nodes at a time.
 
-A tile is some rows by some frames by some label counts. Its logits are reduced to two numbers a
+A tile is some rows by some frames by some label counts. Its logits are reduced to a few numbers a
 node and dropped, and the backward pass joins it again. JAX differentiates the loops itself, so
 gradients reach whatever `join` closes over, to any order.
 """
@@ -20,10 +20,11 @@ from jax.custom_batching import custom_vmap
 from jrnn import _checks, _platform
 from jrnn._logits._frames import real_steps, result_type
 from jrnn._varying import varying_alike, varying_axes
+from jrnn.transducer._edges import PreciseEdges
 from jrnn.transducer._groups import Groups
 from jrnn.transducer._joiner import fill_padding
 from jrnn.transducer._traced import Traced
-from pallas_kernels.transducer import Edges, Nodes, Sizes
+from pallas_kernels.transducer import Nodes, Sizes
 
 # A tile holds 1 / _TILES of a device's logits, but no more or fewer numbers than these. A GPU
 # waits for the host at each tile, so it needs large ones to stay busy.
@@ -52,9 +53,9 @@ def joint_edges(
     predicted: Array,
     next_labels: Array,
     sizes: Sizes,
-    from_logits: Callable[[Nodes], Edges],
+    from_logits: Callable[[Nodes], PreciseEdges],
     is_costly: Callable[..., bool],
-) -> Edges:
+) -> PreciseEdges:
     """The edges of checked inputs.
 
     `one_node` is the type of the logits of a single node, and `is_costly` says which of the values
@@ -74,7 +75,9 @@ def joint_edges(
         _padded_side(predicted, counts, next_labels, tile.rows, tile.counts),
     )
 
-    def compute(join: Callable[[Array, Array], Array], frames: _Side, counts: _Side) -> Edges:
+    def compute(
+        join: Callable[[Array, Array], Array], frames: _Side, counts: _Side
+    ) -> PreciseEdges:
         logits = join(*_paired(frames, counts))
         sizes = Sizes(*(side.real.sum(axis=-1, dtype=jnp.int32) for side in (frames, counts)))
         return from_logits(Nodes(logits, counts.next_labels, sizes))
@@ -89,7 +92,7 @@ def joint_edges(
         on_tile = recomputed(functools.partial(compute, join))
         unless_padding = functools.partial(_unless_padding, on_tile, one_node)
         edges = _map_tiles(recomputed(unless_padding), tile, *sides)
-    return Edges(*(groups.merge(_resize(each, (groups.count, *whole))) for each in edges))
+    return PreciseEdges(*(groups.merge(_resize(each, (groups.count, *whole))) for each in edges))
 
 
 def _paired(frames: _Side, counts: _Side) -> tuple[Array, Array]:
@@ -163,20 +166,22 @@ def _resize(array: Array, shape: Sequence[int]) -> Array:
     return lax.pad(array, np.zeros((), array.dtype), ends)
 
 
-def _map_tiles(function: Callable[..., Edges], tile: _Tile, frames: _Side, counts: _Side) -> Edges:
-    def over_frames(sides: tuple[_Side, _Side]) -> Edges:
+def _map_tiles(
+    function: Callable[..., PreciseEdges], tile: _Tile, frames: _Side, counts: _Side
+) -> PreciseEdges:
+    def over_frames(sides: tuple[_Side, _Side]) -> PreciseEdges:
         frames, counts = sides
         return _map_parts(lambda part: over_counts(part, counts), frames, tile.frames, 2, 2)
 
-    def over_counts(frames: _Side, counts: _Side) -> Edges:
+    def over_counts(frames: _Side, counts: _Side) -> PreciseEdges:
         return _map_parts(lambda part: function(frames, part), counts, tile.counts, 2, 3)
 
     return _map_parts(over_frames, (frames, counts), tile.rows, 1, 1)
 
 
 def _map_parts(
-    function: Callable[[Any], Edges], arrays: Any, size: int, in_axis: int, out_axis: int
-) -> Edges:
+    function: Callable[[Any], PreciseEdges], arrays: Any, size: int, in_axis: int, out_axis: int
+) -> PreciseEdges:
     """Cuts `in_axis` into parts of `size`, and concatenates their results along `out_axis`."""
 
     def cut(array: Array) -> Array:
@@ -190,8 +195,11 @@ def _map_parts(
 
 
 def _unless_padding(
-    compute: Callable[..., Edges], one_node: jax.ShapeDtypeStruct, frames: _Side, counts: _Side
-) -> Edges:
+    compute: Callable[..., PreciseEdges],
+    one_node: jax.ShapeDtypeStruct,
+    frames: _Side,
+    counts: _Side,
+) -> PreciseEdges:
     real = frames.real[..., :, None] & counts.real[..., None, :]
     is_needed = _any(real)
     # Under shard_map all devices must take the same branch: the joiner's gradient is summed in it.
@@ -202,7 +210,9 @@ def _unless_padding(
     dtype = result_type(one_node.dtype)
     like_join = lax.pcast(jnp.zeros((), dtype), varying_axes(one_node), to="varying")
     zeros, *_ = varying_alike((jnp.zeros_like(real, dtype), like_join, frames, counts))
-    return lax.cond(is_needed, lambda: compute(frames, counts), lambda: Edges(zeros, zeros))
+    return lax.cond(
+        is_needed, lambda: compute(frames, counts), lambda: PreciseEdges(zeros, zeros, zeros)
+    )
 
 
 @custom_vmap

@@ -78,6 +78,23 @@ def test_a_delay_penalty_equals_joining_whole(tile, implementation):
 
 
 @pytest.mark.slow
+def test_a_masked_label_has_the_gradient_of_an_unlikely_one(tile, implementation):
+    tile(5, 2, 3)
+    weights, _, encoded, predicted = FLOATS
+
+    def gradient(loss, mask):
+        def masked(weights, e, p):
+            return join(weights, e, p).at[..., 1].set(mask)
+
+        return jax.jit(jax.grad(lambda w: loss(masked, w, encoded, predicted, LABELS).sum()))(
+            weights
+        )
+
+    tiled = functools.partial(jrnn.rnnt_joint_loss, implementation=implementation)
+    assert_close(gradient(tiled, -1e9), gradient(whole_loss, -60.0))
+
+
+@pytest.mark.slow
 def test_16_bit_gradients_are_summed_over_the_tiles_in_float32(tile):
     """600 tiles add about the same to each, and a sum in bfloat16 stalls at 256."""
     tile(1, 1, 2)

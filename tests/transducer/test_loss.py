@@ -129,13 +129,22 @@ def test_a_hugely_negative_logit_acts_like_a_forbidden_class(mask, implementatio
     assert_close(loss_and_gradient(batch, implementation), on_batch(every_path, batch), EXACT)
 
 
-def test_a_row_whose_every_path_is_all_but_forbidden_has_a_path_s_gradient(implementation):
-    batch = random_batch()
-    batch.logits[0, :, 1, batch.labels[0, 1]] = -1e9
-    losses, gradient = loss_and_gradient(batch, implementation)
-    assert_allclose(losses[0], 1e9, rtol=EXACT)
-    assert_allclose(gradient[0, :, 1, batch.labels[0, 1]].sum(), -1, rtol=EXACT)
-    assert_allclose(gradient.sum(axis=-1), 0, atol=EXACT)
+@pytest.mark.parametrize("mask", [-2000, -1e9, -1e30])
+@pytest.mark.parametrize("offset", [0, 300, -300])
+def test_a_label_masked_in_all_frames_has_the_gradient_of_an_unlikely_one(
+    mask, offset, implementation
+):
+    masked, unlikely = random_batch(), random_batch()
+    for batch, logit in (masked, mask), (unlikely, offset - 60):
+        batch.logits[...] += offset
+        batch.logits[..., 1] = logit
+    losses, gradient = on_batch(every_path, unlikely)
+    uses = np.sum(masked.labels == 1, axis=1)
+    assert uses.any()
+    expected = losses + uses * (offset - 60 - mask), gradient
+    actual = loss_and_gradient(masked, implementation)
+    assert_allclose(actual[0], expected[0], rtol=EXACT)
+    assert_close(actual[1], expected[1], 5 * EXACT)
 
 
 @pytest.mark.parametrize(
