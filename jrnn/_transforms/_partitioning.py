@@ -25,8 +25,10 @@ def lower_per_device(function: Function, call: Call, context: Any, operands: Seq
     placement = Placement.of_types(call, types)
     mesh, module = placement.mesh, context.module_context
     devices = module.axis_context
+    # Inside `auto_axes`, XLA would call back under the program's own mesh, which is Explicit.
+    outermost = getattr(devices, "abstract_mesh", None) or mesh
 
-    if mesh.explicit_axes or (mesh.manual_axes and mesh.auto_axes):
+    if mesh.explicit_axes or (mesh.auto_axes and (mesh.manual_axes or outermost.explicit_axes)):
         function = functools.partial(_by_types, function, placement)
     elif len(assigned_devices(context)) > 1:
         function = functools.partial(_by_compiler, function, call)

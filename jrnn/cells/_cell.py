@@ -20,9 +20,8 @@ EMBED_FIRST = "Embed token ids first, or cast measurements with .astype('float32
 class Cell(Layer):
     """A recurrent cell with any step at all.
 
-    A subclass defines `init`, `initial_state`, `step` and `output_size`. The step must treat each
-    row of the batch by itself, since a device sees only its own rows. If it is two matmuls and an
-    elementwise function, `GatedCell` is the short way to write it.
+    A subclass defines `init`, `initial_state`, `step` and `output_size`. If the step is two
+    matmuls and an elementwise function, `GatedCell` is the short way to write it.
 
     Examples:
         >>> import dataclasses, jax, jax.numpy as jnp, jrnn

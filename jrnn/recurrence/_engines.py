@@ -18,8 +18,10 @@ from jrnn.cells._precision import state_type
 from jrnn.cells._step import take_step
 from jrnn.recurrence._bidirectional import MERGES
 from jrnn.recurrence._checkpoint import in_chunks
+from jrnn.recurrence._devices import batch_sharding
 from jrnn.recurrence._dropout import dropout
 from jrnn.recurrence._fused import FusedEngine
+from jrnn.recurrence._mixing import can_take_rows
 from jrnn.recurrence._rows import Direction, Engine, one_by_one, step_types, zero_outputs
 from jrnn.recurrence._scan import ScanEngine
 
@@ -40,6 +42,22 @@ def run_cell(
     """Runs a cell over `xs [B, T, D]` once for each direction, and merges the outputs."""
     key, dtype = LayerKey(cell), options.dtype
     directions = [_own_inputs(cell, each, xs.shape[0], dtype) for each in directions]
+    run = functools.partial(_choose_and_compute, key, options, merge)
+    params, inputs = zip(*((each.params, each.inputs) for each in directions), strict=True)
+    if (sharding := batch_sharding(params, (xs, inputs))) and any(sharding.spec):
+        [rows] = sharding.shard_shape(xs.shape[:1])
+        if not can_take_rows(key, dtype, rows, params[0], xs, inputs[0]):
+            # The step sees the whole batch, and XLA adds whatever communication that needs.
+            run = jax.sharding.auto_axes(
+                run, axes=sharding.mesh.explicit_axes, out_sharding=sharding
+            )
+    return run(directions, xs)
+
+
+def _choose_and_compute(
+    key: LayerKey[Cell], options: Options, merge: str, directions: list[Direction], xs: jax.Array
+) -> tuple[tuple[State, ...], Output]:
+    cell, dtype = key.layer, options.dtype
     fused = FusedEngine(key, dtype, (options, merge, tuple(each.reverse for each in directions)))
 
     def reason() -> str | None:
