@@ -36,21 +36,30 @@ def joined(join: Join, params: Any, e: Array, p: Array, classes: int | None = No
 def one_node(
     join: Callable[[Array, Array], Array], encoded: Array, predicted: Array
 ) -> jax.ShapeDtypeStruct:
-    """The type of one node's logits. Refuses a `join` that draws random numbers for each node."""
+    """The type of one node's logits. Refuses a `join` whose result would depend on the tiles."""
 
     def nodes(size: int) -> list[jax.ShapeDtypeStruct]:
         shapes = ((size,) * 4 + side.shape[-1:] for side in (encoded, predicted))
         return list(map(jax.ShapeDtypeStruct, shapes, (encoded.dtype, predicted.dtype)))
 
-    def draws(size: int) -> list[Any]:
-        equations = Traced.of(join, *nodes(size)).program.equations()
-        return [each.outvars[-1].aval for each in equations if each.primitive.name in _DRAWS]
+    def draws_and_sums(size: int) -> tuple[list[Any], list[Any]]:
+        equations = list(Traced.of(join, *nodes(size)).program.equations())
+        draws = [each.outvars[-1].aval for each in equations if each.primitive.name in _DRAWS]
+        sums: list[Any] = [each for each in equations if each.primitive.name == "reduce_sum"]
+        return draws, [each.invars[0].aval.shape[a] for each in sums for a in each.params["axes"]]
 
-    if (for_one := draws(1)) and for_one != draws(2):
+    (draws, terms), (more_draws, more_terms) = draws_and_sums(2), draws_and_sums(3)
+    if draws != more_draws:
         raise ValueError(
             "join draws random numbers for each pair of vectors, as dropout does, and every tile "
             "of the lattice would get the same ones. Apply dropout to encoded and predicted "
             "instead, or join them whole for rnnt_loss."
+        )
+    if terms != more_terms:
+        raise ValueError(
+            "join sums over several pairs of vectors, as batch normalisation does, but it is given "
+            "one tile of the lattice at a time. Normalise encoded and predicted instead, or join "
+            "them whole for rnnt_loss."
         )
     return jax.eval_shape(join, *nodes(1))
 

@@ -105,7 +105,7 @@ def rnnt_joint_loss(
     Args:
         join: `join(params, e, p)` gives logits `[..., V]` for `e [..., E]` and `p [..., P]`, whose
             leading axes broadcast. It must treat each pair of vectors alone, and all pairs alike,
-            so dropout inside it is refused.
+            so dropout and batch normalisation inside it are refused.
         params: Anything. It is handed to `join`.
         encoded: The encoder's output `[B, T, E]`, with any number of batch axes.
         predicted: The predictor's output before any label, then after each: `[B, N + 1, P]`.

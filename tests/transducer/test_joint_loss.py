@@ -134,6 +134,14 @@ def test_dropout_in_the_joiner_is_refused_but_noise_on_its_weights_is_not(key):
     assert jax.eval_shape(lambda: losses(with_noise)).shape == (B,)
 
 
+def test_a_joiner_that_normalises_over_frames_is_refused():
+    def normalising(weights, e, p):
+        return (e - e.mean(axis=-3, keepdims=True) + p) @ weights
+
+    with pytest.raises(ValueError, match="as batch normalisation does"):
+        jrnn.rnnt_joint_loss(**arguments(join=normalising))
+
+
 def test_the_backward_pass_joins_again_but_repeats_no_kernel(kernels, tile):
     tile(2, 2, 2)
     loss = functools.partial(jrnn.rnnt_joint_loss, implementation="pallas")
