@@ -42,17 +42,15 @@ class Layer(abc.ABC):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         # The dataclass decorator keeps a method that the class itself holds.
-        inherited = {"__repr__": cls.__repr__}
-        if "__init__" in vars(cls) and "__eq__" not in vars(cls):
-            # A decorated parent's comparison would miss the attributes that this __init__ sets.
-            inherited |= {"__eq__": Layer.__eq__, "__hash__": Layer.__hash__}  # type: ignore[dict-item]
+        inherited = {"__repr__": cls.__repr__, "__eq__": Layer.__eq__}
+        if vars(cls).get("__eq__") is Layer.__eq__ and cls.__hash__ is None:
+            del cls.__hash__  # slots=True has copied the class, and Python saw an == with no hash
         for name in inherited.keys() - vars(cls).keys():
             setattr(cls, name, inherited[name])
 
-    # A layer may be a static argument of a user's jit. Comparing attributes, not fields, keeps that
-    # sound for a subclass that sets its own in __init__.
+    # A layer may be a static argument of a user's jit, which takes equal ones for the same.
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and attributes(self) == attributes(other)
+        return type(other) is type(self) and LayerKey(self) == LayerKey(other)
 
     def __hash__(self) -> int:
         return hash((type(self), attributes(self)))
@@ -103,9 +101,20 @@ def _by_name(value: Any) -> Any:
     return value
 
 
+def refuse_flax_module(name: str, value: Any) -> None:
+    """Refuses one of Flax's own cells or RNNs in the place of a layer, and says how to run it."""
+    packages = [each.__module__.partition(".")[0] for each in type(value).__mro__]
+    if "flax" in packages and "jrnn" not in packages:
+        raise TypeError(
+            f"{name} must be one of jrnn's, but is the Flax module {type(value).__name__}. "
+            "jrnn.fuse runs a Flax model as it is, and jrnn.interop.from_flax converts a cell."
+        )
+
+
 def checked_layer(name: str, value: Any) -> Layer:
     """Refuses anything but a hashable layer."""
     if not isinstance(value, Layer):
+        refuse_flax_module(name, value)
         raise TypeError(
             f"{name} must be a cell, a Stack or a Bidirectional, such as jrnn.LSTMCell(128), "
             f"but is {_checks.describe(value)}."

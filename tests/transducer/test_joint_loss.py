@@ -78,6 +78,23 @@ def test_a_delay_penalty_equals_joining_whole(tile, implementation):
 
 
 @pytest.mark.slow
+def test_a_masked_label_has_the_gradient_of_an_unlikely_one(tile, implementation):
+    tile(5, 2, 3)
+    weights, _, encoded, predicted = FLOATS
+
+    def gradient(loss, mask):
+        def masked(weights, e, p):
+            return join(weights, e, p).at[..., 1].set(mask)
+
+        return jax.jit(jax.grad(lambda w: loss(masked, w, encoded, predicted, LABELS).sum()))(
+            weights
+        )
+
+    tiled = functools.partial(jrnn.rnnt_joint_loss, implementation=implementation)
+    assert_close(gradient(tiled, -1e9), gradient(whole_loss, -60.0))
+
+
+@pytest.mark.slow
 def test_16_bit_gradients_are_summed_over_the_tiles_in_float32(tile):
     """600 tiles add about the same to each, and a sum in bfloat16 stalls at 256."""
     tile(1, 1, 2)
@@ -115,6 +132,14 @@ def test_dropout_in_the_joiner_is_refused_but_noise_on_its_weights_is_not(key):
     with pytest.raises(ValueError, match="Apply dropout to encoded and predicted"):
         losses(with_dropout)
     assert jax.eval_shape(lambda: losses(with_noise)).shape == (B,)
+
+
+def test_a_joiner_that_normalises_over_frames_is_refused():
+    def normalising(weights, e, p):
+        return (e - e.mean(axis=-3, keepdims=True) + p) @ weights
+
+    with pytest.raises(ValueError, match="as batch normalisation does"):
+        jrnn.rnnt_joint_loss(**arguments(join=normalising))
 
 
 def test_the_backward_pass_joins_again_but_repeats_no_kernel(kernels, tile):
