@@ -3,7 +3,8 @@
 python benchmarks/scans.py [REGEX]
 
 A call is the forward pass and all gradients. A loop's peer is the faster of `lax.scan` with
-`unroll` 1 and 8, and a program's is the program as it stands. One of the programs needs Equinox.
+`unroll` 1 and 8, a linear recurrence's is `lax.associative_scan`, and a program's is the program as
+it stands. One of the programs needs Equinox.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+from general_cases import GENERAL, LINEAR, sampling
 from harness import Job, error_meter, measure_all, milliseconds
 from scan_cases import EVERYDAY, FORWARD_ONLY, OTHERS, PROGRAMS
 from stopwatch import print_row, start_table
@@ -21,19 +23,23 @@ import jrnn
 
 def versions(case):
     """The arguments, and the function on jrnn followed by its peers."""
-    params, xs, function = case()
-    if case in PROGRAMS:
+    params, xs, function, *parallel = case()
+    if parallel:
+        functions = [functools.partial(function, jrnn.scan), *parallel]
+    elif case in PROGRAMS:
         functions = [jrnn.fuse(function), function]
     else:
         scans = jrnn.scan, jax.lax.scan, functools.partial(jax.lax.scan, unroll=8)
         functions = [functools.partial(function, scan) for scan in scans]
-    return (params, xs), functions if case in FORWARD_ONLY else list(map(training, functions))
+    return (params, xs), functions if case in [*FORWARD_ONLY, sampling] else list(
+        map(training, functions)
+    )
 
 
 def training(function):
     def train(params, xs):
         ys, pull_back = jax.vjp(function, params, xs)
-        return ys, pull_back(jnp.cos(ys))
+        return ys, pull_back(jax.tree.map(jnp.cos, ys))
 
     return train
 
@@ -58,7 +64,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("only", nargs="?", default="", help="a regex for the cases' names")
     only = parser.parse_args().only
-    cases = [case for case in EVERYDAY + PROGRAMS + OTHERS if re.search(only, case.__name__)]
+    cases = [
+        case
+        for case in EVERYDAY + GENERAL + LINEAR + PROGRAMS + OTHERS
+        if re.search(only, case.__name__)
+    ]
     jobs = {case.__name__: Job(functools.partial(job, case), case.__name__) for case in cases}
     results = dict(measure_all(jobs))
     start_table("case", "ran on", "jrnn, ms", "peer, ms", "speed", "jrnn, MB", "peer, MB", "error")

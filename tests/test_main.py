@@ -45,7 +45,7 @@ def test_without_a_gpu_it_says_why_scan_runs(main, monkeypatch):
 def test_it_checks_each_schedule_that_the_gpu_has(main, kernels):
     with jrnn.assume_gpu("T4"):
         status, output = main()
-    assert (status, output.count("times scan's speed")) == (0, 9), output
+    assert (status, output.count("times scan's speed")) == (0, 10), output
     assert output.count("not used on this GPU") == 1
 
 

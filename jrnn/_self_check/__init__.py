@@ -25,6 +25,7 @@ _CLASSES = 32
 # The hidden size and the type that each schedule is checked at.
 LAYERS = {
     "thread": (2, "float32"),
+    "chunk": (64, "float32"),
     "block": (64, "float16"),
     "cluster": (256, "bfloat16"),
     "packet": (256, "float32"),
@@ -33,7 +34,7 @@ LAYERS = {
     "step": (256, "float32"),
 }
 _TOLERANCES = TOLERANCES | {"loss": 1e-3, "path": 0.0}
-CASES = [_cases.UNROLLED[-1], *map(_cases.draw, (9, 27))]
+CASES = [_cases.UNROLLED[-1], *map(_cases.draw, (9, 27)), _cases.draw_general(4)]
 
 
 class Outcome(NamedTuple):
@@ -43,17 +44,18 @@ class Outcome(NamedTuple):
 
 def checks() -> Iterator[tuple[str, Callable[[], Outcome]]]:
     """Each check's name, and a function that makes it."""
-    lstm = functools.cache(_lstm)  # schedules that share a layer share its scan
+    layer = functools.cache(_layer)  # schedules that share a layer share its scan
     for kind in SCHEDULES:
         hidden, dtype = LAYERS[kind.name]
         dtype = dtype if current_target().multiplies(dtype) else "float16"
+        cell = jrnn.MinGRUCell(hidden) if kind.name == "chunk" else jrnn.LSTMCell(hidden)
 
-        def check(kind: Any = kind, hidden: int = hidden, dtype: str = dtype) -> Outcome:
+        def check(kind: Any = kind, cell: jrnn.Cell = cell, dtype: str = dtype) -> Outcome:
             with use_planner(functools.partial(fastest, kinds=(kind,))):
-                on_kernel = functools.partial(_lstm, hidden, dtype, "pallas")
-                return _compare(on_kernel, lambda: lstm(hidden, dtype, "scan"), _TOLERANCES[dtype])
+                on_kernel = functools.partial(_layer, cell, dtype, "pallas")
+                return _compare(on_kernel, lambda: layer(cell, dtype, "scan"), _TOLERANCES[dtype])
 
-        yield f"{kind.name} schedule, LSTM({hidden}), {dtype}", check
+        yield f"{kind.name} schedule, {type(cell).__name__}({hidden}), {dtype}", check
     for case in CASES:
         name = f"{type(case.cell).__name__}, {case.steps} steps, {case.products}"
         yield name, functools.partial(_check_case, case)
@@ -74,8 +76,8 @@ def _check_case(case: _cases.Case) -> Outcome:
     return _judge(max(comparison.errors.values()), comparison.tolerance)
 
 
-def _lstm(hidden: int, dtype: str, implementation: Implementation) -> Callable[[], Any]:
-    random, cell = np.random.default_rng(0), jrnn.LSTMCell(hidden)
+def _layer(cell: Any, dtype: str, implementation: Implementation) -> Callable[[], Any]:
+    random, hidden = np.random.default_rng(0), cell.hidden_size
     shapes = jax.eval_shape(lambda: cell.init(jax.random.key(0), 16))
     params = jax.tree.map(lambda x: random.uniform(-1, 1, x.shape) / np.sqrt(hidden), shapes)
     floats = params, random.normal(size=(BATCH, STEPS, 16))

@@ -16,12 +16,12 @@ from jrnn.loops._compiled import Arrays, CompiledScan
 from jrnn.loops._loop import Loop, StepName, equations_in, is_jrnns_own
 from jrnn.recurrence._kernel_loop import failure_reason
 from pallas_kernels import recurrence as compiler
-from pallas_kernels.recurrence.host.layer import plan
 
 # A call of the kernels takes about as many launches as a few steps of a scan.
 FEWEST_STEPS = 8
 # A step with an array this large is bound by memory or arithmetic, and not by its launches.
 LARGE_BYTES = 32_000_000
+_INSIDE_GRAD = "it is a backward pass; call jrnn.fuse inside jax.grad"
 
 
 class _Fused(NamedTuple):
@@ -44,11 +44,12 @@ def replacement(equation: Any, implementation: str | None) -> Any:
         by_speed = may_choose_by_speed(implementation)
         if obstacle := _reason_before_compiling(loop, by_speed):
             return obstacle
-        if isinstance(found := fused(), str):
-            is_backward = "transpose(" in str(equation.source_info.name_stack)
-            is_fallback = is_backward and not isinstance(found, NoFallback)
-            return "it is a backward pass; call jrnn.fuse inside jax.grad" if is_fallback else found
-        return _reason_after_compiling(loop, found.scan, by_speed)
+        if isinstance(found := fused(), _Fused):
+            obstacle = _reason_after_compiling(loop, found.scan, by_speed)
+        elif isinstance(obstacle := found, NoFallback):
+            return obstacle
+        is_backward = "transpose(" in str(equation.source_info.name_stack)
+        return _INSIDE_GRAD if obstacle and is_backward else obstacle
 
     decision = decide(
         "scan",
@@ -93,11 +94,8 @@ def _reason_after_compiling(loop: Loop, scan: CompiledScan, by_speed: bool) -> s
         return reason
     if not by_speed:
         return None
-    forward = scan.kernels.kernels(None, False, False).forward
-    if (
-        largest_bytes_ahead(scan) > LARGE_BYTES
-        or plan(forward, scan.rows, loop.length).name == "step"
-    ):
+    is_large = largest_bytes_ahead(scan) > LARGE_BYTES
+    if is_large or not compiler.beats_scan(scan.kernels, scan.rows, loop.length):
         return NoFallback("scan is as fast, as each step fills the GPU by itself")
     return None
 

@@ -17,16 +17,9 @@ from jrnn.cells._layer import Params
 from jrnn.cells._precision import is_float
 from jrnn.cells._step import take_step
 from jrnn.recurrence._rows import RowInputs, Step, trace
+from pallas_kernels.recurrence.frontend.expand import PARTS_AND_WHOLES, expand
 from pallas_kernels.recurrence.frontend.rules import RULES, kind_of
-from pallas_kernels.recurrence.frontend.trace import inline_custom_calls
 from pallas_kernels.recurrence.ir.nodes import Node
-
-# Beyond the kernels' rules. If these mix rows, their result has no axis of rows, or it has two.
-_SHOWN_BY_SHAPE = (
-    *("dot_general", "argmax", "argmin", "reduce_and", "reduce_or", "reduce_prod"),
-    *("random_bits", "random_fold_in", "random_split", "random_wrap", "random_unwrap"),
-    *("shift_left", "shift_right_logical", "erf_inv", "rem", "atan2"),
-)
 
 
 @cache_like_jit(0, 1, 2)
@@ -43,7 +36,7 @@ def can_take_rows(
     def nodes(batch: int) -> list[Node]:
         resized: Any = jax.ShapeDtypeStruct((batch, *xs.shape[1:]), xs.dtype)
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-            return inline_custom_calls(trace(step, params, resized, inputs).program).nodes
+            return expand(trace(step, params, resized, inputs).program).nodes
 
     try:
         part, whole, doubled = map(nodes, (rows, xs.shape[0], 2 * xs.shape[0]))
@@ -87,11 +80,11 @@ def _keeps_rows_apart(node: Node, row_axes: dict[Node, list[int]], batch: int) -
     if len(row_axes[node]) != 1 or node.shape[axis := row_axes[node][0]] % batch:
         return False
     if (rule := RULES.get(node.operation)) and rule.parallel_axes:
-        return axis in rule.parallel_axes(node)
-    if rule:  # it keeps the order of all entries, as a reshape does
+        own_axes = rule.parallel_axes(node).get(axis, [None] * len(node.operands))
+        return all(
+            row_axes[x] in ([], [own]) for x, own in zip(node.operands, own_axes, strict=True)
+        )
+    if rule and rule.lower:  # it keeps the order of all entries, as a reshape does
         [operand] = node.operands
         return math.prod(node.shape[:axis]) == math.prod(operand.shape[: row_axes[operand][0]])
-    if node.operation == "gather":
-        own_rows = node.parameter["dimension_numbers"].operand_batching_dims
-        return set(row_axes[node.operands[0]]).issubset(own_rows)
-    return node.operation in _SHOWN_BY_SHAPE
+    return node.operation in PARTS_AND_WHOLES

@@ -9,7 +9,6 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.mlir.dialects import arith
 from jax.extend.mlir.dialects import math as mlir_math
 from jax.typing import DTypeLike
 
@@ -39,6 +38,20 @@ _APPROXIMATE = {
     "log2": "lg2.approx.ftz.f32",
     "reciprocal": "rcp.approx.ftz.f32",
 }
+# C's fmodf, which Mosaic lacks. It takes away multiples of y · 2^20k, so that each quotient is a
+# whole number that float32 holds, and each difference is exact.
+_REMAINDER = """
+    .reg .f32 rest, size, part, next; .reg .pred fine, more;
+    abs.f32 rest, $x; abs.f32 size, $y;
+    setp.gt.f32 fine, size, 0f00000000; setp.lt.and.f32 fine, rest, 0f7F800000, fine;
+    @!fine mov.f32 rest, 0f7FFFFFFF;
+    again: setp.ge.f32 more, rest, size; @!more bra done; mov.f32 next, size;
+    grow: mov.f32 part, next; mul.rn.f32 next, part, 0f49800000;
+    setp.lt.f32 more, next, rest; @more bra grow;
+    div.rz.f32 next, rest, part; cvt.rzi.f32.f32 next, next; neg.f32 next, next;
+    fma.rn.f32 rest, next, part, rest; bra again;
+    done: copysign.f32 $out, $x, rest;
+"""
 
 
 def run(
@@ -377,7 +390,9 @@ class Hardware(Machine):
         return ptx(f"{_APPROXIMATE[name]} $out, $x;", [_FLOAT], pure=True, x=x)[0]
 
     def function(self, name: str, *operands: Value) -> Value:
-        operation = {"pow": mlir_math.powf, "rem": arith.remf}.get(name) or getattr(mlir_math, name)
+        if name == "rem":
+            return ptx(_REMAINDER, [_FLOAT], pure=True, x=operands[0], y=operands[1])[0]
+        operation = getattr(mlir_math, "powf" if name == "pow" else name)
         return inline(lambda *values: [operation(*values)], [_FLOAT], *operands)[0]
 
     def integer(self, name: str, *operands: Value) -> Value:

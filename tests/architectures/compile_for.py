@@ -22,10 +22,13 @@ from pallas_kernels.recurrence.planner import fastest, use_planner
 from pallas_kernels.recurrence.schedules import SCHEDULES, TeamSchedule
 from pallas_kernels.target import GPUS, TARGETS
 from tests.kernels.test_elementwise import XS, values_and_slopes
+from tests.loops.helpers import on_kernel
+from tests.loops.test_operations import OPERATIONS, on_the_carry
 
 # B and H, where the weights press on registers and shared memory.
 SIZES = {
     "thread": (32, 2),
+    "chunk": (3, 70),
     "block": (100, 96),
     "cluster": (32, 256),
     "packet": (32, 384),
@@ -96,6 +99,15 @@ def two_steps_with_flags():
     return outputs, params, jax.ShapeDtypeStruct((2, 2, 8), "float16"), flags, flags
 
 
+def operation(name, size):
+    def loss(w, xs):
+        results = on_the_carry(OPERATIONS[name], on_kernel, w, xs)
+        return sum(x.sum() for x in jax.tree.leaves(results))
+
+    shapes = (size, size), (50, 3, size)
+    return jax.value_and_grad(loss, 1), *(jax.ShapeDtypeStruct(x, "f4") for x in shapes)
+
+
 def ctc(labels, dtype):
     def loss(logits, labels):
         return jrnn.ctc_loss(logits, labels, implementation="pallas").sum()
@@ -138,8 +150,9 @@ def main(name):
         for kind in SCHEDULES:
             for dtype in dtypes if kind.name != "cluster" or target.max_cluster > 1 else []:
                 batch, hidden = SIZES[kind.name]
+                cell = (jrnn.MinGRUCell if kind.name == "chunk" else jrnn.LSTMCell)(hidden)
                 with use_planner(functools.partial(fastest, kinds=(kind,))):
-                    build(f"{kind.name} {dtype}", *recurrence(jrnn.LSTMCell(hidden), batch, dtype))
+                    build(f"{kind.name} {dtype}", *recurrence(cell, batch, dtype))
         # Weights with no room on chip, and the hints that keep them in L2.
         with use_planner(functools.partial(fastest, kinds=(TeamSchedule,))):
             build("team streaming", *recurrence(jrnn.LSTMCell(1150), 80, dtypes[-1]))
@@ -150,6 +163,8 @@ def main(name):
             build("stages", *recurrence(cell, 8, "float32"))
         shifting = jrnn.ElmanCell(200, activation=lambda x: jnp.tanh(x + jnp.roll(x, 1, -1)))
         build("stages with gathers", *recurrence(shifting, 8, "float16"))
+        for name, size in [("logsumexp", 19), ("solve", 4), ("samples", 4), ("elementwise", 4)]:
+            build(f"operations {name}", *operation(name, size))
         for labels, dtype in [(200, "bfloat16"), (1000, "float16"), (31_759, "float32")]:
             build(f"ctc {labels}", *ctc(labels, jnp.dtype(dtype)))
         build("ctc alignment", *alignment(180_000, 50_000))

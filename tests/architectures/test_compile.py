@@ -40,6 +40,7 @@ def test_every_kernel_compiles(name):
         "ctc",
         "flags",
         "gate",
+        "operations",
         "stages",
         "transducer",
     }

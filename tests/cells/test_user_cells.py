@@ -114,7 +114,7 @@ def test_a_cell_gets_the_kernel(cell, kernels):
 
 
 def test_a_gated_cell_that_loses_the_kernel_says_why(kernels):
-    cell, reason = jrnn.ElmanCell(4, activation=jnp.sort), "uses `sort`"
+    cell, reason = jrnn.ElmanCell(4, activation=jax.lax.lgamma), "uses `lgamma`"
     assert reason in decision(cell).reason
     params = random_params(cell, 3)
     with pytest.warns(jrnn.FallbackWarning, match=reason):
@@ -124,13 +124,13 @@ def test_a_gated_cell_that_loses_the_kernel_says_why(kernels):
 
 
 def test_a_cell_of_any_class_that_takes_scan_warns(kernels):
-    class Sorting(DirectionCell):
+    class Unfusable(DirectionCell):
         def step(self, params, state, x):
-            return super().step(params, jnp.sort(state), x)
+            return super().step(params, jax.lax.lgamma(state), x)
 
-    assert "uses `sort`" in decision(Sorting(4)).reason
-    with pytest.warns(jrnn.FallbackWarning, match=r"`sort` \(test_user_cells.py:\d+\)"):
-        jax.eval_shape(lambda: jrnn.run(Sorting(4), random_params(Sorting(4), 3), XS))
+    assert "uses `lgamma`" in decision(Unfusable(4)).reason
+    with pytest.warns(jrnn.FallbackWarning, match=r"`lgamma` \(test_user_cells.py:\d+\)"):
+        jax.eval_shape(lambda: jrnn.run(Unfusable(4), random_params(Unfusable(4), 3), XS))
 
 
 def test_an_overridden_step_is_what_runs():

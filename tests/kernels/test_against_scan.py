@@ -193,7 +193,7 @@ def substeps(count):
         (substeps(400), "the fused kernel applies"),
         (asserting(lambda x: len(x) == BATCH), "the fused kernel applies"),
         (with_backward(lambda x, g: 1 / 0), "ZeroDivisionError"),
-        (lambda x: lax.fori_loop(0, 3, lambda _, y: y / 2, x), "`scan`"),
+        (lambda x: lax.fori_loop(0, 9999, lambda _, y: y / 2, x), "`scan`"),
     ],
 )
 def test_probing_a_function_never_crashes(activation, reason, kernels):
@@ -201,7 +201,7 @@ def test_probing_a_function_never_crashes(activation, reason, kernels):
 
 
 def test_a_function_is_traced_for_the_batch_that_it_is_given(kernels):
-    cell = jrnn.ElmanCell(UNITS, activation=lambda x: x if len(x) < 100 else jnp.sort(x))
+    cell = jrnn.ElmanCell(UNITS, activation=lambda x: x if len(x) < 100 else lax.lgamma(x))
     assert [decide(cell, batch).implementation for batch in (4, 100)] == ["pallas", "scan"]
 
 

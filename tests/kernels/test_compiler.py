@@ -90,7 +90,9 @@ def test_the_program_is_printed_after_each_phase_that_the_docs_name(monkeypatch,
     monkeypatch.setenv("JRNN_DUMP_IR", "1")
     passes(lambda h, x, r: jnp.tanh(x + h @ r), (4, 4))
     printed = capsys.readouterr().err
-    phases = dict.fromkeys(re.findall(r"^=== After (\w+)", printed, re.MULTILINE))
+    passes(lambda h, x: h * x, hidden=1)  # which is written out in scalars
+    both = printed + capsys.readouterr().err
+    phases = dict.fromkeys(re.findall(r"^=== After (\w+)", both, re.MULTILINE))
     documented = re.findall(
         r"^\| `(\w+)` \| `\w+/\w+\.py`", (ROOT / "docs/kernels.md").read_text("utf-8"), re.M
     )
@@ -122,10 +124,8 @@ def test_the_docs_list_exactly_the_primitives_that_have_rules():
     section = (
         (ROOT / "docs/kernels.md").read_text("utf-8").split("### The rules")[1].split("\n### ")[0]
     )
-    rows = re.findall(
-        r"^\| (elementwise|move|reduction|product) \| (.*) \|$", section, re.MULTILINE
-    )
-    listed = {name: kind for kind, names in rows for name in re.findall(r"`(\w+)`", names)}
+    rows = re.findall(r"^\| ([a-z ]+) \| (.*) \|$", section, re.MULTILINE)
+    listed = {name: kind for kind, names in rows for name in re.findall(r"`([\w-]+)`", names)}
     assert listed == {name: rule.kind for name, rule in RULES.items()}
 
 

@@ -10,7 +10,12 @@ from pallas_kernels.recurrence.ir.operations import FLOAT, Product
 from pallas_kernels.recurrence.planner import choose_schedule, use_planner
 from pallas_kernels.recurrence.planning.config import Config
 from pallas_kernels.recurrence.planning.problem import Problem, StageShape
-from pallas_kernels.recurrence.schedules import SCHEDULES, BlockSchedule, ClusterSchedule
+from pallas_kernels.recurrence.schedules import (
+    SCHEDULES,
+    BlockSchedule,
+    ChunkSchedule,
+    ClusterSchedule,
+)
 from pallas_kernels.target import GPUS, TARGETS, Feature, Target
 
 # The planner's time goes to the tilings that it tries, about 0.3 ms each.
@@ -119,10 +124,10 @@ def test_at_a_small_batch_the_weights_stay_on_chip(gpu, largest, dtype):
 
 
 @pytest.mark.slow
-def test_the_planner_uses_every_schedule():
+def test_the_planner_uses_every_schedule_that_an_lstm_can_take():
     sizes = itertools.product([1, 64, 1024], [1, 64, 256, 650, 1024])
     problems = [problem(*size, gpu=gpu) for size in sizes for gpu in ("H100", "A100")]
-    assert {type(choose_schedule(each)) for each in problems} == set(SCHEDULES)
+    assert {type(choose_schedule(each)) for each in problems} == set(SCHEDULES) - {ChunkSchedule}
 
 
 def test_weights_that_fit_on_no_chip_are_streamed_and_far_more_take_the_step_schedule():

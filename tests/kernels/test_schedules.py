@@ -26,7 +26,7 @@ from tests.recurrence.helpers import (
 )
 from tests.support import assert_close, tolerance
 
-KINDS = {kind.name: kind for kind in SCHEDULES}
+KINDS = {kind.name: kind for kind in SCHEDULES if kind.name != "chunk"}  # see test_affine.py
 
 # name: layer, batch, dtype, and the config's blocks, rows, warps, idle warps, split-K and weight
 # registers. The name's first word is the schedule's.

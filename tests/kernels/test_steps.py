@@ -18,7 +18,7 @@ from tests.recurrence.helpers import assert_equal, normal, random_params
 from tests.recurrence.python_loop import truth, with_gradients
 from tests.support import assert_close, tolerance
 
-KINDS = {kind.name: kind for kind in SCHEDULES}
+KINDS = {kind.name: kind for kind in SCHEDULES if kind.name != "chunk"}  # see test_affine.py
 
 
 def planner_for(name, seed=None):

@@ -1,6 +1,7 @@
 """Which steps the kernels take, and what they make of them. Nothing here is run."""
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import pytest
 from jax import nn
 
 from pallas_kernels.recurrence import Batch, NotFusableError, compile_step, trace_step
+from pallas_kernels.recurrence import compile as compile_
 from pallas_kernels.recurrence.ir.printer import print_program
 from tests.promotion import default_promotion
 
@@ -18,13 +20,16 @@ def types(*shapes):
 
 
 def passes(function, *weights, batch=2, hidden=4):
-    """Those of a step `function(h, x, *weights)`, whose result is both its state and its output."""
+    """Those of a step `function(h, x, *weights)`, whose result is both its state and its output.
+
+    It is sliced as a wide step would be, though one thread could run it.
+    """
 
     def step(weights, h, x):
         h = function(h, x, *weights)
         return h, h
 
-    with default_promotion():
+    with default_promotion(), mock.patch.object(compile_, "may_suit_a_thread", return_value=False):
         traced = trace_step(step, types(*weights), *types((batch, hidden)) * 2)
         compiled = compile_step(traced.program, Batch())
         return compiled.kernels(compiled.cotangents, False, False)
@@ -68,18 +73,15 @@ steeper = with_backward(lambda x, g: 3 * g)
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda h: jnp.cumsum(h, -1), "cumsum"),
-        (jnp.sort, "sort"),
-        (lambda h: nn.one_hot(h.argmax(-1), 4), "argmax"),
         (jax.lax.lgamma, "lgamma"),
-        (lambda h: h.astype(jnp.uint8).astype(h.dtype), "uint8"),
-        (lambda h: jnp.einsum("bi,bij->bj", h, h[:, None] * h[..., None]), "differs from row"),
+        (lambda h: jnp.fft.irfft(h, 4), "fft"),
+        (lambda h: jax.lax.while_loop(lambda h: h[0, 0] > 1, lambda h: h / 2, h), "while"),
+        (lambda h: h.astype(jnp.float8_e4m3fn).astype(h.dtype), "float8"),
         (printing, "side effect"),
         (lambda h: jax.pure_callback(np.sin, h, h), "pure_callback"),
         (lambda h: functools.reduce(lambda y, _: -y, range(1600), h), "over 3000 operations"),
-        (with_backward(lambda x, g: jnp.cumsum(g, -1)), "derivative that uses `cumsum`"),
+        (with_backward(lambda x, g: jax.lax.lgamma(g)), "derivative that uses `lgamma`"),
         (with_backward(lambda x, g: printing(g)), "derivative that has a side effect"),
-        (with_backward(lambda x, g: g * np.float32([1, 2, 3, 4])), "closes over an array"),
     ],
 )
 def test_other_operations_on_the_state_are_refused_by_name(function, reason):

@@ -142,13 +142,15 @@ def test_jrnns_own_loops_are_left_alone(kernels):
 
 def test_around_a_gradient_it_is_right_and_says_where_it_belongs(kernels):
     gradient = jax.grad(lambda w, xs: loop(w, xs)[1].sum())
+    assert_close(jrnn.fuse(gradient)(W, XS), gradient(W, XS))
+    large = (jax.ShapeDtypeStruct(shape, "float32") for shape in [(256, 256), (9, 32, 256)])
     with pytest.warns(jrnn.FallbackWarning, match="inside jax.grad"):
-        assert_close(jrnn.fuse(gradient)(W, XS), gradient(W, XS))
+        jax.eval_shape(jrnn.fuse(gradient), *large)
 
 
 def test_outputs_that_nothing_reads_are_no_obstacle(kernels):
     def function(w, xs):
-        return lax.scan(lambda h, x: (elman(w, h, x)[0], jnp.sort(h)), xs[0], xs)[0]
+        return lax.scan(lambda h, x: (elman(w, h, x)[0], lax.lgamma(h)), xs[0], xs)[0]
 
     assert explained(jrnn.fuse(function), W, XS)[0].implementation == "pallas"
 

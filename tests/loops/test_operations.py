@@ -172,6 +172,15 @@ def assert_equal(program, *arguments):
 
 
 @pytest.mark.slow
+def test_remainders_are_exact(kernels):
+    sizes = np.float32([0, 1e-30, 0.1, 1, 3, 7.7, 2**24, 3e38, np.inf, np.nan])
+    xs = np.stack(np.meshgrid([*sizes, *-sizes], [*sizes, -0.3]), -1).astype("f4")
+    found = on_the_carry(lambda x, _: lax.rem(x[0], x[1]), on_kernel, None, xs)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(found, np.fmod(xs[..., 0], xs[..., 1]))
+
+
+@pytest.mark.slow
 def test_singular_matrices(kernels):
     def function(x, _):
         matrix = x.reshape(2, 2)

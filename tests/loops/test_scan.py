@@ -192,8 +192,8 @@ def test_the_errors_are_lax_scans(arguments, kernels):
         jrnn.scan(*arguments)
 
 
-def sorting(h, x):
-    return jnp.sort(h + x), h
+def special_function(h, x):
+    return lax.lgamma(h * h + 1) / 9 + x, h
 
 
 def printing(h, x):
@@ -207,7 +207,8 @@ def drawing_from_rbg(h, x):
 
 
 @pytest.mark.parametrize(
-    ("step", "cause"), [(sorting, "`sort`"), (printing, "side effect"), (drawing_from_rbg, "rbg")]
+    ("step", "cause"),
+    [(special_function, "`lgamma`"), (printing, "side effect"), (drawing_from_rbg, "rbg")],
 )
 def test_a_step_that_no_kernel_takes_warns_once_and_runs_on_scan(step, cause, kernels):
     message = rf"scan of {step.__name__} \(test_scan.py:\d+\).*{cause}.*\(test_scan.py:\d+\)"

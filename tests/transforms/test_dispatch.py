@@ -16,7 +16,7 @@ from jrnn import _dispatch
 from pallas_kernels import target
 from tests.transforms.table import mesh_of
 
-CELL, SORTING = jrnn.LSTMCell(4), jrnn.ElmanCell(4, activation=jnp.sort)
+CELL, UNFUSABLE = jrnn.LSTMCell(4), jrnn.ElmanCell(4, activation=jax.lax.lgamma)
 XS = np.ones((2, 5, 3), np.float32)
 LABELS = np.ones((2, 1), np.int32)
 
@@ -128,9 +128,9 @@ def test_an_unknown_implementation_is_refused():
 
 
 def test_one_cause_gives_one_warning_at_the_callers_line(kernels):
-    layer = jrnn.Stack([jrnn.Bidirectional(SORTING)] * 2)
+    layer = jrnn.Stack([jrnn.Bidirectional(UNFUSABLE)] * 2)
     for _ in range(2):
-        with pytest.warns(jrnn.FallbackWarning, match="`sort`") as caught:
+        with pytest.warns(jrnn.FallbackWarning, match="`lgamma`") as caught:
             trace_run(layer)
         assert [warning.filename for warning in caught] == [__file__]
 
@@ -161,21 +161,21 @@ def test_explain_gives_distinct_decisions_in_order(implementation):
 
 
 def test_explain_prints_a_line_a_decision_and_never_warns(kernels):
-    layer = jrnn.Stack([CELL, SORTING])
+    layer = jrnn.Stack([CELL, UNFUSABLE])
     fused, plain = str(jrnn.explain(jrnn.run, layer, abstract_params(layer), XS)).splitlines()
     assert fused == (
         "run of LSTMCell(hidden_size=4) on (2, 5, 3): "
         "pallas (the fused kernel applies: block schedule forward, block schedule backward)"
     )
     assert ": scan (" in plain
-    assert "`sort`" in plain.split(": scan")[1]
+    assert "`lgamma`" in plain.split(": scan")[1]
 
 
 @pytest.mark.parametrize(
     ("cell", "steps", "requested", "environment", "expected"),
     [
         (CELL, 1, None, "", "scan"),
-        (SORTING, 1, None, "", "scan"),
+        (UNFUSABLE, 1, None, "", "scan"),
         (CELL, 2, None, "", "pallas"),
         (CELL, 1, "pallas", "", "pallas"),
         (CELL, 1, None, "pallas", "pallas"),

@@ -39,6 +39,8 @@ from pallas_kernels.recurrence.planning.problem import Problem
 from pallas_kernels.recurrence.schedules.base import Call, Schedule
 from pallas_kernels.target import Feature, current_target
 
+_SCAN_LAUNCH, _SCAN_TERM = 2000, 0.002  # nanoseconds: XLA's time for a stage, and a fold's term
+
 
 def size_reason(batch: int, steps: int) -> str | None:
     """Why the kernels can't count this many steps in 32 bits, or None if they can."""
@@ -58,6 +60,21 @@ def target_reason(compiled: CompiledLoop) -> str | None:
 def plan(kernel: Kernel, batch: int, steps: int, directions: int = 1, sets: int = 1) -> Schedule:
     heads = directions * kernel.heads
     return choose_schedule(Problem.of(kernel, sets, batch, heads, current_target(), steps))
+
+
+def beats_scan(compiled: CompiledLoop, batch: int, steps: int) -> bool:
+    """Not if XLA's matmuls are the whole cost, nor if a few SMs must fold what XLA gives to all."""
+    kernels = compiled.kernels(compiled.cotangents, False, False)
+
+    def folds_in_time(kernel: Kernel) -> bool:
+        if not any(node.operation == "fold" for node in kernel.nodes):
+            return True
+        schedule = plan(kernel, batch, steps)
+        terms = batch * sum(stage.folded_terms for stage in schedule.config.problem.stages)
+        return schedule.nanoseconds() < _SCAN_LAUNCH * (1 + len(kernel.stages)) + _SCAN_TERM * terms
+
+    is_persistent = plan(compiled.kernels(None, False, False).forward, batch, steps).name != "step"
+    return is_persistent and folds_in_time(kernels.forward) and folds_in_time(kernels.backward)
 
 
 def describe_schedules(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pallas_kernels.recurrence.ir.graph import ancestors
 from pallas_kernels.recurrence.ir.nodes import Node
-from pallas_kernels.recurrence.ir.operations import Product
+from pallas_kernels.recurrence.ir.operations import Fold, Product
 from pallas_kernels.recurrence.passes.affine import find_affine
 from pallas_kernels.recurrence.planning.kernel import Kernel, slots
 from pallas_kernels.recurrence.planning.timetable import Timetable
@@ -27,13 +27,24 @@ def _operations(node: Node) -> int:
     return node.parameter.terms * sum(map(_operations, ancestors([node.parameter.body])))
 
 
+def _table_words(fold: Fold) -> int:
+    lookups = (node for node in ancestors([fold.body]) if node.operation == "lookup")
+    return 2 * fold.terms * sum(bool(node.width and node.parameter.stride) for node in lookups)
+
+
 class StageShape(NamedTuple):
-    """A stage's products, the words of its reductions, and the widths of what its gathers read."""
+    """A stage's products, the words of its reductions, and the widths of what its gathers read.
+
+    Attributes:
+        folded_terms: Those of all its folds in a row.
+        table_words: What those read from global memory for each pair of units.
+    """
 
     products: tuple[Product, ...] = ()
     reduction_words: int = 0
     gathered: tuple[int, ...] = ()
-    folds: bool = False
+    folded_terms: int = 0
+    table_words: int = 0
 
     @property
     def reaches_every_tile(self) -> bool:
@@ -82,7 +93,8 @@ class Problem:
                 tuple(node.parameter for node in stage.products),
                 sum(map(reduction_words, stage.sent_reductions)),
                 tuple(width for _, width in stage.gathered),
-                any(node.operation == "fold" for node in stage.gathers),
+                sum(x.parameter.terms * x.size for x in stage.gathers if x.operation == "fold"),
+                sum(_table_words(x.parameter) for x in stage.gathers if x.operation == "fold"),
             )
             for stage in kernel.stages
         ]

@@ -203,5 +203,5 @@ def working_registers(config: Config) -> int:
     addresses = 8 * max(0, len(config.channels) + len(config.matmuls) - 2)
     each_row_set = each_row * config.rows_per_thread + vectors
     streaming = 4 * (STREAMED_IN_FLIGHT + 5 * config.by_warpgroups) * (config.streamed > 0)
-    base += _FOLD_REGISTERS * any(stage.folds for stage in problem.stages)
+    base += _FOLD_REGISTERS * any(stage.folded_terms for stage in problem.stages)
     return base + each_row_set * config.row_sets + config.rows // 2 + addresses + streaming

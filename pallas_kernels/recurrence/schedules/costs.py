@@ -19,6 +19,7 @@ _SCHEDULERS = 4  # in an SM, each with a tensor core
 _CYCLE = 0.6
 _LSTM_OPERATIONS = 60  # at most, with a mask and resets
 _MB_ALWAYS_IN_L2 = 18  # of streamed weights and messages. With more, some reads go to memory.
+_TABLE_WORD = 0.04  # nanoseconds for an SM to read one. This is an estimate, and isn't fitted.
 EXACT_SLOWDOWN = 8  # of a float32 matmul without tensor cores
 
 # What each thing costs, in nanoseconds.
@@ -97,7 +98,8 @@ def block_nanoseconds(config: Config) -> float:
         "busy SM": busy_sms(config),
     }
     matmuls = sum(_matmul_nanoseconds(config, each) for each in config.matmuls.values())
-    return price("block", counts) + matmuls + _streaming_nanoseconds(config)
+    tables = rows * config.unit_threads * sum(stage.table_words for stage in problem.stages)
+    return price("block", counts) + matmuls + _streaming_nanoseconds(config) + _TABLE_WORD * tables
 
 
 def _streaming_nanoseconds(config: Config) -> float:
