@@ -13,6 +13,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+from field_cases import FIELDS
 from general_cases import GENERAL, LINEAR, sampling
 from harness import Job, error_meter, measure_all, milliseconds
 from scan_cases import EVERYDAY, FORWARD_ONLY, OTHERS, PROGRAMS
@@ -66,7 +67,7 @@ def main():
     only = parser.parse_args().only
     cases = [
         case
-        for case in EVERYDAY + GENERAL + LINEAR + PROGRAMS + OTHERS
+        for case in EVERYDAY + GENERAL + LINEAR + PROGRAMS + OTHERS + FIELDS
         if re.search(only, case.__name__)
     ]
     jobs = {case.__name__: Job(functools.partial(job, case), case.__name__) for case in cases}

@@ -193,7 +193,7 @@ def _decide(
     request = f'implementation="{wanted}"' if requested else f"{_VARIABLE}={wanted}"
     if wanted == "scan":
         return Decision(operation, layer, shape, "scan", f"{request} was given")
-    obstacle = _obstacle(reason)
+    obstacle = find_obstacle(reason)
     if obstacle is None:
         return Decision(operation, layer, shape, "pallas", "the fused kernel applies")
     if wanted == "pallas" and not isinstance(obstacle, NoFallback):
@@ -204,7 +204,7 @@ def _decide(
     return Decision(operation, layer, shape, "scan", obstacle)
 
 
-def _obstacle(reason: Callable[[], str | None]) -> str | None:
+def find_obstacle(reason: Callable[[], str | None]) -> str | None:
     """Why the kernel can't take a call, on this machine or on the GPU that `explain` assumes."""
     if explaining() and (assumed := target.assumed_target()):
         with target.pin_target(assumed):

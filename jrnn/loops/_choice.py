@@ -8,7 +8,15 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import primitives
 
-from jrnn._dispatch import NoFallback, decide, explaining, may_choose_by_speed, symbolic_reason
+from jrnn._dispatch import (
+    NoFallback,
+    decide,
+    default_implementation,
+    explaining,
+    find_obstacle,
+    may_choose_by_speed,
+    symbolic_reason,
+)
 from jrnn._varying import varying_axes, varying_over
 from jrnn.cells._key import cache_like_jit
 from jrnn.loops._chunks import largest_bytes_ahead, run_in_bounded_memory
@@ -21,6 +29,7 @@ from pallas_kernels import recurrence as compiler
 FEWEST_STEPS = 8
 # A step with an array this large is bound by memory or arithmetic, and not by its launches.
 LARGE_BYTES = 32_000_000
+_LONGEST_INNER_LOOP = 32  # that `fuse` writes out
 _INSIDE_GRAD = "it is a backward pass; call jrnn.fuse inside jax.grad"
 
 
@@ -35,38 +44,54 @@ def replacement(equation: Any, implementation: str | None) -> Any:
     """An equation with a scan's own variables: the same one, or a call of the kernels."""
     loop = Loop.of(equation)
 
-    def fused() -> Any:
-        types = [[atom.aval for atom in atoms] for atoms in (equation.invars, equation.outvars)]
-        with equation.ctx.manager:
-            return _compile(loop, *map(tuple, types))
-
-    def reason() -> str | None:
-        by_speed = may_choose_by_speed(implementation)
-        if obstacle := _reason_before_compiling(loop, by_speed):
-            return obstacle
-        if isinstance(found := fused(), _Fused):
-            obstacle = _reason_after_compiling(loop, found.scan, by_speed)
-        elif isinstance(obstacle := found, NoFallback):
-            return obstacle
-        is_backward = "transpose(" in str(equation.source_info.name_stack)
-        return _INSIDE_GRAD if obstacle and is_backward else obstacle
+    def schedules() -> str:
+        scan = _fused(equation).scan
+        return compiler.describe_schedules(scan.kernels, scan.rows, loop.length)
 
     decision = decide(
         "scan",
         layer=StepName.of(equation),
         shape=loop.shape,
         requested=implementation,
-        reason=reason,
-        schedules=lambda: compiler.describe_schedules(
-            fused().scan.kernels, fused().scan.rows, loop.length
-        ),
+        reason=functools.partial(_reason, equation, implementation),
+        schedules=schedules,
     )
     if decision.implementation == "scan":
         return equation
     if explaining():  # it stays a scan, but a loop around it must take it for one of jrnn's
         return equation.replace(source_info=source_info_util.current())
     own = {name: getattr(equation, name) for name in ("invars", "outvars", "ctx", "source_info")}
-    return fused().equation.replace(**own)
+    return _fused(equation).equation.replace(**own)
+
+
+def takes_in_its_inner_loops(equation: Any, implementation: str | None) -> bool:
+    """Whether a scan has only short ones, such as a solver's, and can be fused with them."""
+    loop = Loop.of(equation)
+    lengths = [x.params["length"] for x in equations_in(loop.body) if x.primitive.name == "scan"]
+    if not lengths or symbolic_reason((loop.length, *lengths)):
+        return False
+    is_wanted = (implementation or default_implementation()) != "scan"
+    are_short = max(lengths) <= min(_LONGEST_INNER_LOOP, loop.length)
+    return is_wanted and are_short and not find_obstacle(lambda: _reason(equation, implementation))
+
+
+def _fused(equation: Any) -> Any:
+    types = [[atom.aval for atom in atoms] for atoms in (equation.invars, equation.outvars)]
+    with equation.ctx.manager:
+        return _compile(Loop.of(equation), *map(tuple, types))
+
+
+def _reason(equation: Any, implementation: str | None) -> str | None:
+    """Why a scan stays one, or None."""
+    loop, by_speed = Loop.of(equation), may_choose_by_speed(implementation)
+    if obstacle := _reason_before_compiling(loop, by_speed):
+        return obstacle
+    if isinstance(found := _fused(equation), _Fused):
+        obstacle = _reason_after_compiling(loop, found.scan, by_speed)
+    elif isinstance(obstacle := found, NoFallback):
+        return obstacle
+    is_backward = "transpose(" in str(equation.source_info.name_stack)
+    return _INSIDE_GRAD if obstacle and is_backward else obstacle
 
 
 def _reason_before_compiling(loop: Loop, by_speed: bool) -> str | None:

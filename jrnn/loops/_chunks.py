@@ -16,7 +16,7 @@ from jrnn.loops._compiled import Arrays, CompiledScan
 from jrnn.loops._loop import Loop
 from pallas_kernels.recurrence.frontend.hoist import differentiable
 from pallas_kernels.recurrence.frontend.rules import is_linear
-from pallas_kernels.recurrence.ir.graph import dependents
+from pallas_kernels.recurrence.ir.graph import ancestors, dependents
 from pallas_kernels.recurrence.ir.nodes import Node
 from pallas_kernels.recurrence.ir.program import INPUTS, nodes_of
 
@@ -59,10 +59,11 @@ def bytes_per_step(scan: CompiledScan) -> int:
 
 def largest_bytes_ahead(scan: CompiledScan) -> int:
     """The size of the largest value of a step that XLA computes outside the loop."""
-    step = scan.step
-    of_carry = dependents(nodes_of(scan.kernels.step.carries), step.nodes)
-    of_step = dependents([*nodes_of(step.streams), *scan.counters], step.nodes)
-    return max((_bytes([node]) for node in of_step - of_carry if node.operands), default=0)
+    step, loop = scan.step, scan.kernels.loop
+    others = set(nodes_of(step.results)) - set(nodes_of(scan.kernels.step.results))
+    nodes = ancestors([*(loop.ahead[port.name] for port in loop.streams), *others])
+    of_step = dependents([*nodes_of(step.streams), *scan.counters], nodes)
+    return max((_bytes([node]) for node in of_step if node.operands), default=0)
 
 
 def _bytes_kept_by_jax(loop: Loop, scan: CompiledScan, moved: Sequence[int]) -> int:

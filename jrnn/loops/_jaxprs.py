@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.extend.core import jaxpr_as_fun
 
-from jrnn.loops._choice import replacement
+from jrnn.loops._choice import replacement, takes_in_its_inner_loops
 from jrnn.loops._loop import is_jrnns_own
 
 # The primitives whose loops are fused, and the parameters that hold their jaxprs. A function with
@@ -31,6 +31,8 @@ def fuse_scans(jaxpr: Any, implementation: str | None) -> Any:
         name, options = equation.primitive.name, equation.params
         if name not in _CALLS or (name in ("scan", "while") and is_jrnns_own(equation)):
             return equation
+        if name == "scan" and takes_in_its_inner_loops(equation, implementation):
+            return replacement(equation, implementation)
         inner = _inside(equation, lambda: {k: fused(options[k]) for k in options if k in _JAXPRS})
         if any(value != options[key] for key, value in inner.items()):
             equation = equation.replace(params=options | inner)

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import re
+import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from jax.extend.core import jaxprs_in_params
 from pallas_kernels.recurrence.frontend.trace import count_operands
 
 _PACKAGE = Path(__file__).parents[1]
+_STANDARD_LIBRARY = str(Path(traceback.__file__).parent)
 _OWN_FOLDERS = tuple(f"{folder}/" for folder in (_PACKAGE, _PACKAGE.with_name("pallas_kernels")))
 
 
@@ -63,6 +65,7 @@ class StepName:
         name, _, place = (getattr(info, "func_src_info", None) or "a step").partition(" at ")
         frames = source_info_util.summarize(equation.source_info, num_frames=50).splitlines()
         places = [place, *(re.sub(r":\d+ \(.*", "", frame) for frame in reversed(frames))]
+        places += [f"{x.f_code.co_filename}:{line}" for x, line in traceback.walk_stack(None)]
         own = [each for each in places if each and not _is_in_a_library(each)]
         return cls(f"{name} ({Path(next(iter(own), place)).name or 'an unknown line'})")
 
@@ -86,4 +89,4 @@ def equations_in(jaxpr: Any) -> Iterator[Any]:
 
 
 def _is_in_a_library(place: str) -> bool:
-    return "-packages" in place or place.startswith(_OWN_FOLDERS)
+    return "-packages" in place or place.startswith((*_OWN_FOLDERS, _STANDARD_LIBRARY))

@@ -148,6 +148,26 @@ def test_around_a_gradient_it_is_right_and_says_where_it_belongs(kernels):
         jax.eval_shape(jrnn.fuse(gradient), *large)
 
 
+@pytest.mark.slow
+def test_short_inner_loops_join_the_outer_one(kernels):
+    def function(w, xs):
+        def step(h, x):
+            return lax.fori_loop(0, 9, lambda _, h: h + (elman(w, h, x)[0] - h) / 9, h), h
+
+        return lax.scan(step, xs[0], jnp.concatenate([xs, xs]))
+
+    [decision] = explained(jrnn.fuse(function), W, XS)
+    assert (decision.implementation, decision.shape[0]) == ("pallas", 2 * len(XS))
+    assert_same(jrnn.fuse(function), function, W, XS)
+
+
+def test_a_library_s_scan_is_known_by_the_line_that_called_it(kernels):
+    model = nn.RNN(nn.GRUCell(H))
+    variables = jax.eval_shape(model.init, jax.random.key(0), XS)
+    [decision] = explained(jrnn.fuse(model.apply), variables, XS)
+    assert "(test_fuse.py:" in str(decision)
+
+
 def test_outputs_that_nothing_reads_are_no_obstacle(kernels):
     def function(w, xs):
         return lax.scan(lambda h, x: (elman(w, h, x)[0], lax.lgamma(h)), xs[0], xs)[0]

@@ -4,6 +4,7 @@ A row of 4 is written out for one thread. A row of 19 is spread over several, wh
 """
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -267,6 +268,37 @@ def a_matrix_as_the_state(scan, w, xs):
 )
 def test_whole_loops(program, size, kernels):
     check(program, normal(size, size) / 3, normal(5, B, size), limit=10 * tolerance())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        *itertools.product(["a table", "solve"], ["vmap", "shard_map", "auto"]),
+        ("logsumexp", "explicit"),
+    ],
+)
+def test_under_transforms(name, mode, kernels):
+    kind = jax.sharding.AxisType.Explicit if mode == "explicit" else jax.sharding.AxisType.Auto
+    mesh, rows = jax.make_mesh((jax.device_count(),), ("rows",), (kind,)), jax.P(None, "rows")
+
+    def program(scan, w, xs):
+        def run(w, xs):
+            def step(h, x):
+                found = jax.tree.leaves(jax.vmap(OPERATIONS[name], (0, None))(h + x, w))
+                return h / 2 + jnp.sin(sum(y.reshape(len(h), -1).sum(1) for y in found))[:, None], h
+
+            return scan(step, xs[0], xs)[1]
+
+        if mode == "vmap":
+            return jax.vmap(run)(jnp.stack([w, w.T]), jnp.stack([xs, -xs]))
+        if mode == "shard_map":
+            return jax.shard_map(run, mesh=mesh, in_specs=(jax.P(), rows), out_specs=rows)(w, xs)
+        return run(w, xs)
+
+    xs = jax.device_put(normal(T, 8, 11), jax.NamedSharding(mesh, rows))
+    with jax.set_mesh(mesh):
+        check(program, normal(11, 11), xs, limit=10 * tolerance())
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,15 @@
-"""A thread's loop over the terms of a fold, and its lookups in tables."""
+"""The folds of a stage: loops over their terms, which all the threads of a block share."""
 
 import functools
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 
-from pallas_kernels.recurrence.codegen.arithmetic import Share, combiner, evaluate, total
-from pallas_kernels.recurrence.codegen.thread_tile import Buffers, ThreadTile
+from pallas_kernels.recurrence.codegen.arithmetic import Share, as_pair, combiner, evaluate, total
+from pallas_kernels.recurrence.codegen.gather import Gathers, locate
+from pallas_kernels.recurrence.codegen.matmul import Region
+from pallas_kernels.recurrence.codegen.tables import Tables
+from pallas_kernels.recurrence.codegen.thread_tile import Buffers, Position, ThreadTile
 from pallas_kernels.recurrence.ir.graph import ancestors, dependents
 from pallas_kernels.recurrence.ir.nodes import Node, make_input
 from pallas_kernels.recurrence.ir.operations import (
@@ -18,41 +21,90 @@ from pallas_kernels.recurrence.ir.operations import (
     UNIT,
     Load,
 )
-from pallas_kernels.simt import Global, Shared, Value
+from pallas_kernels.recurrence.planning.config import FoldTiling
+from pallas_kernels.recurrence.planning.matmul_tiling import PAIRS, TILE
+from pallas_kernels.recurrence.planning.problem import ceil_div
+from pallas_kernels.simt import Global, Shared, Value, split_index
 
 _UNROLLED_OPERATIONS = 96  # about so many, so that several terms' loads are in flight together
 
 
-def look_up(
-    tile: ThreadTile, tables: Buffers, node: Node, positions: Share, offset: int = 0
-) -> Share:
-    """Entries of a table, which has a row for each of the batch's or for each set of weights."""
-    gpu, own, table, problem = tile.gpu, node.parameter, node.parameter.source, tile.config.problem
-    last_row = problem.weight_sets * problem.batch - 1
-    row = jnp.minimum(tile.batch_row, last_row) if table.by_row else tile.position.weight_set
-    start = tables[table.name].at(row, tile.position.head * table.size) + offset
-    if own.in_pairs:
-        words = gpu.load(start + positions[0], 2)
-    else:
-        positions = [jnp.clip(x, 0, table.size - 1) if own.clamped else x for x in positions]
-        words = [gpu.load(start + position)[0] for position in positions]
-    return gpu.unpack(words) if node.dtype == FLOAT else [x.astype(node.dtype) for x in words]
+class SharedFold:
+    """One fold. Like a product's partial sums, its `partials` are `[part, row, unit]`."""
 
+    def __init__(
+        self,
+        node: Node,
+        tiling: FoldTiling,
+        gathers: Gathers,
+        partials: Region,
+        position: Position,
+        tables: Buffers,
+    ) -> None:
+        self.node, self.tiling, self.gathers, self.partials = node, tiling, gathers, partials
+        self.gpu, self.config, self.position, self.tables = (
+            gathers.gpu,
+            gathers.config,
+            position,
+            tables,
+        )
 
-def locate(position: Value, starts: Sequence[int], widths: Sequence[int]) -> Value:
-    """Where an entry lies among some slices. Its position counts no padding."""
-    shift, before = jnp.int32(starts[0]), widths[0]
-    for start, width in zip(starts[1:], widths[1:], strict=True):
-        shift = jnp.where(position >= before, start - before, shift)
-        before += width
-    return position + shift
+    def compute(self, step: Value) -> None:
+        """Every thread of the block calls it, once the operands are on their way."""
+        gpu, config, node, position = self.gpu, self.config, self.node, self.position
+        pairs, parts, tasks = self.tiling
+        inbox, terms = self.gathers.region.inbox(step), node.parameter.terms // parts
+        row_set = position.row_group * config.row_sets + (step & config.row_sets - 1)
+        first_row = position.weight_set * config.problem.batch + row_set * config.rows
+
+        def take_task(turn: Value | int, _: None) -> None:
+            task = turn * config.threads + gpu.thread
+            line, pair = split_index(task, pairs)
+            part, row = split_index(line, config.rows)
+
+            def fold() -> None:
+                tables = Tables(gpu, config.problem, self.tables, position, first_row + row)
+                own = inbox + row * self.gathers.row_words, self.gathers.starts_of(node)
+                share = run_fold(node, tables, *own, self._unit(pair), part * terms, terms)
+                words = gpu.pack(as_pair(share)) if node.dtype == FLOAT else as_pair(share)
+                self.partials.post(step, None, Shared(2 * task), [x.astype(INTEGER) for x in words])
+
+            gpu.when((task < tasks) & self._is_real(pair), fold)
+
+        turns = ceil_div(tasks, config.threads)
+        return take_task(0, None) if turns == 1 else gpu.loop(turns, take_task, None)
+
+    def receive(self, step: Value, tile: ThreadTile) -> Share:
+        gpu, node, (pairs, parts, tasks) = self.gpu, self.node, self.tiling
+        pair = tile.unit_tile * PAIRS + tile.pair if node.width else jnp.int32(0)
+        row = jnp.minimum(tile.row, self.config.rows - 1)
+        first = self.partials.inbox(step) + 2 * (row * pairs + pair)
+        where = (pair < pairs) & self._is_real(pair)
+        shares = [gpu.load(first + 2 * part * (tasks // parts), 2, where) for part in range(parts)]
+        shares = [gpu.unpack(x) if node.dtype == FLOAT else x for x in shares]
+        sums = [total(side, combiner(gpu, node)[0]) for side in zip(*shares, strict=True)]
+        return [x.astype(node.dtype) for x in sums[: 2 if node.width else 1]]
+
+    def _unit(self, pair: Value) -> Value:
+        """The first of one of the block's pairs."""
+        width = self.node.width
+        return 2 * pair + (self.position.rank * self.config.tiles(width) * TILE if width else 0)
+
+    def _is_real(self, pair: Value) -> Value:
+        return self._unit(pair) < max(1, self.node.width)
 
 
 def run_fold(
-    tile: ThreadTile, node: Node, tables: Buffers, row: Shared | Global, starts: Sequence[int]
+    node: Node,
+    tables: Tables,
+    row: Shared | Global,
+    starts: Sequence[int],
+    unit: Value,
+    first_term: Value | int,
+    terms: int,
 ) -> Share:
-    """A thread's share of a fold, whose operands lie at `starts` in a `row` of memory."""
-    gpu, fold = tile.gpu, node.parameter
+    """Some terms of a pair of units. The fold's operands lie at `starts` in a `row` of memory."""
+    gpu, fold = tables.gpu, node.parameter
     nodes, term = ancestors([fold.body]), make_input(TERM, ROW, INTEGER)
     strided = [x for x in nodes if isinstance(x.parameter, Load) and x.parameter.stride]
     varying = dependents([term, *strided], nodes)
@@ -66,7 +118,7 @@ def run_fold(
             own = node.parameter
             positions, offset = [x + first * own.stride for x in positions], later * own.stride
             if node.operation == "lookup":
-                return look_up(tile, tables, node, positions, offset)
+                return tables.look_up(node, positions, offset)
             places, widths = ([each[i] for i in own.source] for each in (starts, fold.widths))
             positions = [jnp.clip(x, 0, sum(widths) - 1) if own.clamped else x for x in positions]
             return [gpu.load(row + locate(x, places, widths) + offset)[0] for x in positions]
@@ -74,14 +126,11 @@ def run_fold(
         return load
 
     compute = functools.partial(evaluate, gpu, precise_math=True, reproducible=exact)
-    # A thread that has no units of this width works on the last pair again.
-    unit = jnp.minimum(tile.units[node.width].first, max(0, node.width - 1) // 2 * 2)
-    units = [unit, jnp.minimum(unit + 1, node.width - 1)]
-    fixed = {make_input(UNIT, node.width, INTEGER): units}
+    fixed = {make_input(UNIT, node.width, INTEGER): [unit, jnp.minimum(unit + 1, node.width - 1)]}
     compute([x for x in nodes if x not in varying], fixed, load=loader(0, 0))
 
-    def add_terms(first: Value | int, count: int, so_far: Share | None) -> Share:
-        shares = [so_far] if so_far else []
+    def add_terms(done: Value | int, count: int, so_far: Share | None) -> Share:
+        first, shares = first_term + done, [so_far] if so_far else []
         for later in range(count):
             values = fixed | {term: [jnp.int32(first + later)]}
             compute([fold.body], values, load=loader(first, later))
@@ -91,8 +140,8 @@ def run_fold(
 
     fitting = _UNROLLED_OPERATIONS // (1 + len(varying))
     together = 16 if fitting >= 16 else 8 if fitting >= 8 else 4
-    rounds, share = fold.terms // together * (fold.terms >= 2 * together), None
+    rounds, share = terms // together * (terms >= 2 * together), None
     if rounds:
         start = [identity] * (2 if node.width else 1)
         share = gpu.loop(rounds, lambda i, x: add_terms(i * together, together, x), start)
-    return add_terms(rounds * together, fold.terms - rounds * together, share)
+    return add_terms(rounds * together, terms - rounds * together, share)

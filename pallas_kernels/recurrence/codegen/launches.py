@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from pallas_kernels.recurrence.codegen.arithmetic import Share
 from pallas_kernels.recurrence.codegen.folds import run_fold
 from pallas_kernels.recurrence.codegen.step_range import StepRange
+from pallas_kernels.recurrence.codegen.tables import Tables
 from pallas_kernels.recurrence.codegen.thread_tile import ThreadTile
 from pallas_kernels.recurrence.codegen.values import Memory, ThreadProgram, Values
 from pallas_kernels.recurrence.ir.graph import ancestors
@@ -142,7 +143,9 @@ class Launch:
         buffer, widths = buffers[slot.port.name], node.parameter.widths
         row = jnp.minimum(tile.row_by_head(tile.batch_row), math.prod(buffer.shape[:-1]) - 1)
         starts = [self.kernel.columns(widths[:index]) for index in range(len(widths))]
-        return run_fold(tile, node, buffers, buffer.at(row), starts)
+        unit = jnp.minimum(tile.units[node.width].first, max(0, node.width - 1) // 2 * 2)
+        tables = Tables.of(tile, buffers)
+        return run_fold(node, tables, buffer.at(row), starts, unit, 0, node.parameter.terms)
 
     def _nodes(self) -> list[Node]:
         nodes = ancestors(self.current.targets, nodes_of(self.given)) if self.current else []

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from pallas_kernels.recurrence.codegen.arithmetic import Share
 from pallas_kernels.recurrence.codegen.exchange import Exchange
+from pallas_kernels.recurrence.codegen.folds import SharedFold
 from pallas_kernels.recurrence.codegen.gather import Gathers
 from pallas_kernels.recurrence.codegen.matmul import Region, TensorCoreMatmul
 from pallas_kernels.recurrence.codegen.row_reduction import RowReductions
-from pallas_kernels.recurrence.codegen.thread_tile import Buffers, ThreadTile
+from pallas_kernels.recurrence.codegen.thread_tile import Buffers, Position, ThreadTile
 from pallas_kernels.recurrence.ir.nodes import Node
 from pallas_kernels.recurrence.planning.config import StageTiling
 from pallas_kernels.recurrence.planning.kernel import Kernel, Stage
@@ -38,6 +39,7 @@ class SharedStage:
         tiling: StageTiling,
         exchanges: Exchanges,
         open_matmul: Callable[[MatmulTiling, Region, Region], TensorCoreMatmul],
+        position: Position,
         tables: Buffers,
     ) -> None:
         self.kernel, self.exchanges = kernel, exchanges
@@ -59,14 +61,25 @@ class SharedStage:
             RowReductions(gpu, tiling, stage, region) if tiling.reduction_words else None
         )
         region = region._replace(start=region.start + tiling.all_reduction_words)
-        self.gathers = Gathers(gpu, tiling.config, stage, region, tables) if stage.gathers else None
+        self.gathers = Gathers(gpu, tiling.config, stage, region)
+        self.folds = [
+            SharedFold(
+                node,
+                own,
+                self.gathers,
+                take(exchanges.own_partials, 2 * own.tasks),
+                position,
+                tables,
+            )
+            for node, own in zip(stage.folds, tiling.folds, strict=True)
+        ]
 
     def send(self, step: Value, tile: ThreadTile, values: Mapping[Node, Share]) -> list[Share]:
         for node, matmul in self.matmuls.items():
             matmul.send(step, tile, [values[operand] for operand in node.operands])
         if self.reductions:
             self.reductions.send(step, tile, values)
-        return self.gathers.send(step, tile, values) if self.gathers else []
+        return self.gathers.send(step, tile, values)
 
     def begin(self) -> None:
         """`exchange` does it all."""
@@ -91,12 +104,15 @@ class SharedStage:
     def multiply(self, step: Value) -> None:
         for matmul in self.matmuls.values():
             matmul.multiply(step)
+        for fold in self.folds:
+            fold.compute(step)
 
     def receive(self, step: Value, tile: ThreadTile, sent: list[Share]) -> dict[Node, Share]:
         values = (
             self.reductions.receive(step, tile) if self.reductions and self.reductions.nodes else {}
         )
-        values |= self.gathers.receive(step, tile, sent) if self.gathers else {}
+        values |= self.gathers.receive(step, tile, sent) if sent else {}
+        values |= {fold.node: fold.receive(step, tile) for fold in self.folds}
         for node, matmul in self.matmuls.items():
             results = self.kernel.results_of[node]
             shares = matmul.receive(step, tile, [result.parameter for result in results])

@@ -1,14 +1,13 @@
 """A program as one thread tile runs it: loading, computing and storing its share of the nodes."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 
 from pallas_kernels.recurrence.codegen.arithmetic import Share, as_pair, evaluate, total
-from pallas_kernels.recurrence.codegen.folds import look_up
+from pallas_kernels.recurrence.codegen.tables import Tables
 from pallas_kernels.recurrence.codegen.thread_tile import Buffers, ThreadTile
 from pallas_kernels.recurrence.ir.graph import ancestors
 from pallas_kernels.recurrence.ir.nodes import Node
@@ -83,7 +82,7 @@ class ThreadProgram:
             known,
             precise_math=kernel.numerics.precise_math,
             reproducible=kernel.reproducible,
-            load=functools.partial(look_up, self.tile, self.memory.read),
+            load=Tables.of(self.tile, self.memory.read).look_up,
         )
         return known
 

@@ -205,7 +205,7 @@ RULES: dict[str, Rule] = {
     **_elementwise("bitcast_convert_type", lowerings.bitcast, finite=False),
     **_move("reshape squeeze copy name stop_gradient", None, lowerings.identity),
     # These only say where an array lies. A sum over devices is taken after the loop.
-    **_move("sharding_constraint pvary psum_invariant", None, lowerings.identity),
+    **_move("sharding_constraint reshard pvary psum_invariant", None, lowerings.identity),
     **_move("optimization_barrier", _own_operand_axes, lowerings.identity),
     **_move("broadcast_in_dim", _broadcast_axes, lowerings.broadcast),
     **_move("transpose", _transposed_axes, lowerings.transpose),

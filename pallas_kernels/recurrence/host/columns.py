@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.recurrence.ir.index_maps import IndexMap, strided
+from pallas_kernels.recurrence.ir.index_maps import IndexMap, without_repeats
 from pallas_kernels.recurrence.planning.kernel import Kernel, padded_width
 
 _MOST_RUNS = 64
@@ -44,7 +44,7 @@ def take(array: jax.Array, entries: np.ndarray, axis: int = -1) -> jax.Array:
 def read_through(array: jax.Array, indices: IndexMap) -> jax.Array:
     """A view of an array's last axis. What it repeats is broadcast, which costs XLA no loads."""
     sizes = [size if stride else 1 for size, stride in indices.axes]
-    distinct = take(array, strided(indices.offset, sizes, indices.strides).positions())
+    distinct = take(array, without_repeats(indices).positions())
     leading = array.shape[:-1]
     repeated = jnp.broadcast_to(distinct.reshape((*leading, *sizes)), (*leading, *indices.sizes))
     return repeated.reshape(*leading, -1)

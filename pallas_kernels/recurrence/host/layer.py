@@ -70,7 +70,7 @@ def beats_scan(compiled: CompiledLoop, batch: int, steps: int) -> bool:
         if not any(node.operation == "fold" for node in kernel.nodes):
             return True
         schedule = plan(kernel, batch, steps)
-        terms = batch * sum(stage.folded_terms for stage in schedule.config.problem.stages)
+        terms = batch * sum(fold.terms * fold.width for fold in schedule.config.problem.folds)
         return schedule.nanoseconds() < _SCAN_LAUNCH * (1 + len(kernel.stages)) + _SCAN_TERM * terms
 
     is_persistent = plan(compiled.kernels(None, False, False).forward, batch, steps).name != "step"
@@ -175,7 +175,10 @@ class Layer:
 
         found = self._launch(kernel, given) if kernel.outputs else {}
         gradients: list[Named] = [{} for _ in self.directions]
-        for port in [*(port for port in kernel.cotangents if not is_factor(port)), *kernel.behind]:
+        for port in [
+            *(port for port in kernel.cotangents if not is_factor(port.primal)),
+            *kernel.behind,
+        ]:
             for name, parts in self._gradients(port, found, kernels, saved).items():
                 for own, part in zip(gradients, parts, strict=False):
                     own[name] = own[name] + part if name in own else part
@@ -237,7 +240,8 @@ class Layer:
         loop, sums = self.compiled.loop, []
         factors = {
             each.primal: self._split(found[each.name], each, kernel, each.shape)
-            for each in filter(is_factor, kernel.cotangents)
+            for each in kernel.cotangents
+            if is_factor(each.primal)
         }
         for index, direction in enumerate(self.directions):
             arrays: Any = {name: parts[index] for name, parts in factors.items()}

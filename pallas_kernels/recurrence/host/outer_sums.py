@@ -1,5 +1,6 @@
 """Computes the large gradients that `passes/sink.py` took out of the backward kernel."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,8 +10,10 @@ from jax import lax
 
 from pallas_kernels.recurrence.host.columns import read_through
 from pallas_kernels.recurrence.ir.graph import ancestors
+from pallas_kernels.recurrence.ir.index_maps import IndexMap, without_repeats
 from pallas_kernels.recurrence.ir.nodes import Node
 from pallas_kernels.recurrence.ir.operations import FLOAT
+from pallas_kernels.recurrence.ir.program import is_factor
 
 
 def sum_over_steps(
@@ -18,13 +21,50 @@ def sum_over_steps(
 ) -> jax.Array:
     """A flat node of some arrays `[B or 1, T or 1, size]`, summed over T. XLA stores no term."""
     values: dict[Node, jax.Array] = {}
-    for node in ancestors([term]):
+    for node in ancestors([term]):  # XLA drops what the sums below don't need
         if node.operation == "input":
             values[node] = arrays[node.parameter].astype(node.dtype)
         else:
             values[node] = _compute(node, [values[operand] for operand in node.operands])
-    terms = values[term] if mask is None else jnp.where(mask[..., None], values[term], 0)
-    return terms.sum(axis=1)
+
+    @functools.cache
+    def summed(node: Node) -> jax.Array:
+        match node.operation, node.operands:
+            case "add" | "view", operands if all(x.shape for x in operands):
+                return _compute(node, list(map(summed, operands)))
+            case "mul", [left, right] if _is_outer_product(left, right):
+                return _multiply(*((values[x.operands[0]], x.parameter) for x in (left, right)))
+        terms = jnp.broadcast_to(values[node], (*leading, node.size))
+        terms = terms if mask is None else jnp.where(mask[..., None], terms, 0)
+        return terms.sum(axis=1, keepdims=True)
+
+    leading = values[term].shape[:2]
+    return summed(term)[:, 0]
+
+
+def _is_outer_product(left: Node, right: Node) -> bool:
+    """Whether they repeat two of the kernel's results, which are zero at masked steps."""
+    sides = left, right
+    if any(x.operation != "view" or x.operands[0].operation != "input" for x in sides):
+        return False
+    are_results = all(is_factor(x.operands[0].parameter) for x in sides)
+    return are_results and left.parameter.sizes == right.parameter.sizes
+
+
+def _multiply(*sides: tuple[jax.Array, IndexMap]) -> jax.Array:
+    """A matmul over the steps."""
+    sizes, arguments = sides[0][1].sizes, list[Any]()
+    for array, indices in sides:
+        axes = [2 + axis for axis, stride in enumerate(indices.strides) if stride]
+        distinct = read_through(array, without_repeats(indices))
+        arguments += [
+            distinct.reshape(*array.shape[:2], *(sizes[a - 2] for a in axes)),
+            [0, 1, *axes],
+        ]
+    kept = sorted({*arguments[1], *arguments[3]} - {1})
+    product = jnp.einsum(*arguments, kept, precision="highest")
+    whole = lax.broadcast_in_dim(product, (len(product), 1, *sizes), kept)
+    return whole.reshape(len(product), 1, -1)
 
 
 def _compute(node: Node, operands: list[jax.Array]) -> jax.Array:

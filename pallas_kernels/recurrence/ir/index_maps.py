@@ -70,6 +70,11 @@ def run(start: int, size: int) -> IndexMap:
     return strided(start, [size], [1])
 
 
+def without_repeats(view: IndexMap) -> IndexMap:
+    """The map without the axes along which it broadcasts."""
+    return strided(view.offset, [size if stride else 1 for size, stride in view.axes], view.strides)
+
+
 def row_major(shape: Sequence[int]) -> list[int]:
     """The strides of an array."""
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

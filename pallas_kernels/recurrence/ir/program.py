@@ -145,6 +145,10 @@ def fresh_name(carry: str) -> str:
     return f"fresh {carry}"
 
 
-def is_factor(port: Port) -> bool:
-    """Whether a backward kernel writes it for the sake of what is `behind` the loop."""
-    return (port.primal or "").startswith("factor ")
+def factor_name(index: int) -> str:
+    """Of what a backward kernel writes for the sake of what is `behind` the loop."""
+    return f"factor {index}"
+
+
+def is_factor(name: str | None) -> bool:
+    return (name or "").startswith("factor ")

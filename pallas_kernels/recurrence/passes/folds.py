@@ -1,7 +1,7 @@
 """Reductions of many groups of a row's entries at once, as in attention or a CRF.
 
 A fold with few terms or few groups is written out in other operations. Any other is a loop: the
-threads of a row exchange its small operands, and each then adds up the terms of its own units. The
+threads of a row exchange its small operands, and each block adds up the terms of its own units. The
 array of all the terms, such as `alpha[:, None] + transitions`, never exists.
 """
 

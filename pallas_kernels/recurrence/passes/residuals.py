@@ -113,7 +113,7 @@ def _backward(program: Program, numerics: Numerics) -> Kernel:
     kernel = _kernel(program, numerics, backward=True)
     kernel = kernel.map_ports(_in_float32, ["carries", "next_carries", "totals"])
     results, totals = (
-        [port for port in ports if is_factor(port) or not all(map(is_zero, port.nodes))]
+        [port for port in ports if is_factor(port.primal) or not all(map(is_zero, port.nodes))]
         for ports in (kernel.results, kernel.totals)
     )
     # An LSTM's two products have one cotangent, which is written once.

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from pallas_kernels.recurrence.ir.graph import ancestors, dependents, frontier, substitute
 from pallas_kernels.recurrence.ir.nodes import Node, make_input
 from pallas_kernels.recurrence.ir.operations import COMPARISONS, FLOAT, MOVES, storage_type
-from pallas_kernels.recurrence.ir.program import Port, Program, nodes_of
+from pallas_kernels.recurrence.ir.program import Port, Program, factor_name, nodes_of
 from pallas_kernels.recurrence.passes.folds import WIDE, stays_in_a_thread, usual_size
 
 _KEEP_ORDER = {"reshape", "squeeze", "broadcast_in_dim", "convert_element_type", "reduce_sum"}
@@ -74,7 +74,7 @@ def sink_large_totals(program: Program) -> Program:
             totals.append(port)
             continue
         for node in own:
-            name = f"factor {len(factors)}"
+            name = factor_name(len(factors))
             factors.setdefault(
                 node, Port(name, storage_type(node.dtype), (node,), (node.size,), primal=name)
             )

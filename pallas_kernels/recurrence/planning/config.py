@@ -7,6 +7,7 @@ chip. Each thread that does elementwise work owns a pair of neighbouring units, 
 
 import dataclasses
 from functools import cached_property
+from typing import NamedTuple
 
 from pallas_kernels.recurrence.ir.operations import FLOAT, Product
 from pallas_kernels.recurrence.planning.matmul_tiling import (
@@ -18,10 +19,11 @@ from pallas_kernels.recurrence.planning.matmul_tiling import (
     one_way_team,
     tile_matmul,
 )
-from pallas_kernels.recurrence.planning.problem import Problem, StageShape, ceil_div
+from pallas_kernels.recurrence.planning.problem import FoldShape, Problem, StageShape, ceil_div
 from pallas_kernels.simt import WARP
 
 FRAGMENT_BYTES = 16
+_MOST_FOLD_PARTS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -170,6 +172,26 @@ class Config:
         return [channel for channel in found if channel.words]
 
 
+class FoldTiling(NamedTuple):
+    """How a block's threads share a fold. Each takes one part of the terms of a pair of units.
+
+    Attributes:
+        pairs: The block's, in each row.
+        tasks: One for each part of each pair of each row.
+    """
+
+    pairs: int
+    parts: int
+    tasks: int
+
+    @classmethod
+    def of(cls, fold: FoldShape, config: Config) -> "FoldTiling":
+        pairs = max(1, min(PAIRS * config.tiles(fold.width), ceil_div(fold.width, 2)))
+        most = min(_MOST_FOLD_PARTS, config.threads // (config.rows * pairs), fold.terms // 2)
+        parts = max([1, *(count for count in range(2, most + 1) if fold.terms % count == 0)])
+        return cls(pairs, parts, parts * config.rows * pairs)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Channel:
     """What each block of a group receives from its peers, in one stage.
@@ -197,7 +219,7 @@ class StageTiling:
 
     `gathered` has the operands of the products that gather, then the reductions, and then the
     gathers' slices. `scattered` has the partial sums of the products that scatter. The other
-    operands and sums stay in the block.
+    operands and sums stay in the block, as do the parts of its folds.
     """
 
     config: Config = dataclasses.field(repr=False)
@@ -255,7 +277,12 @@ class StageTiling:
 
     @property
     def own_partial_words(self) -> int:
-        return sum(each.partial_words for each in self.matmuls if not each.scatters)
+        products = sum(each.partial_words for each in self.matmuls if not each.scatters)
+        return products + sum(2 * each.tasks for each in self.folds)
+
+    @cached_property
+    def folds(self) -> list[FoldTiling]:
+        return [FoldTiling.of(each, self.config) for each in self.shape.folds]
 
     @property
     def matmuls(self) -> list[MatmulTiling]:

@@ -56,15 +56,16 @@ def slots(ports: Iterable[Port]) -> list[Slot]:
 
 
 class Stage(NamedTuple):
-    """What shares one meeting of the threads. Its `gathers` include its folds."""
+    """What shares one meeting of the threads."""
 
     products: list[Node]
     reductions: list[Node]
     gathers: list[Node]
+    folds: list[Node]
 
     @property
     def nodes(self) -> list[Node]:
-        return self.products + self.reductions + self.gathers
+        return self.products + self.reductions + self.gathers + self.folds
 
     @property
     def operands(self) -> list[Node]:
@@ -82,8 +83,10 @@ class Stage(NamedTuple):
 
     @property
     def gathered(self) -> list[tuple[Node, int]]:
-        """The distinct slices that the gathers read, with their widths."""
-        return list(dict.fromkeys(pair for node in self.gathers for pair in gathered_by(node)))
+        """The distinct slices that the gathers and the folds read, with their widths."""
+        return list(
+            dict.fromkeys(x for node in self.gathers + self.folds for x in gathered_by(node))
+        )
 
 
 def gathered_by(node: Node) -> list[tuple[Node, int]]:
@@ -194,11 +197,11 @@ class Kernel(Program):
     @cached_property
     def stages(self) -> list[Stage]:
         """There is at least one, though it may be empty."""
-        stages = [Stage([], [], []) for _ in range(max([1, *self.levels.values()]))]
+        stages = [Stage([], [], [], []) for _ in range(max([1, *self.levels.values()]))]
         for node in self.nodes:
             if node.mixes_units:
                 stage = stages[self.levels[node] - 1]
-                kinds = {"product": stage.products, "gather": stage.gathers, "fold": stage.gathers}
+                kinds = {"product": stage.products, "gather": stage.gathers, "fold": stage.folds}
                 kinds.get(node.operation, stage.reductions).append(node)
         return stages
 

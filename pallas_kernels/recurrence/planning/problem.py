@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pallas_kernels.recurrence.ir.graph import ancestors
 from pallas_kernels.recurrence.ir.nodes import Node
-from pallas_kernels.recurrence.ir.operations import Fold, Product
+from pallas_kernels.recurrence.ir.operations import Product
 from pallas_kernels.recurrence.passes.affine import find_affine
 from pallas_kernels.recurrence.planning.kernel import Kernel, slots
 from pallas_kernels.recurrence.planning.timetable import Timetable
@@ -21,30 +21,32 @@ def reduction_words(node: Node) -> int:
     return 2 if node.operation == "reduce_deviations" else 1
 
 
-def _operations(node: Node) -> int:
-    if node.operation != "fold":
-        return bool(node.operands)
-    return node.parameter.terms * sum(map(_operations, ancestors([node.parameter.body])))
+def _operations(kernel: Kernel) -> int:
+    return sum(bool(node.operands) for node in kernel.nodes if node.width or kernel.by_thread)
 
 
-def _table_words(fold: Fold) -> int:
-    lookups = (node for node in ancestors([fold.body]) if node.operation == "lookup")
-    return 2 * fold.terms * sum(bool(node.width and node.parameter.stride) for node in lookups)
+class FoldShape(NamedTuple):
+    """A fold's sizes, and for each term its operations and the words of a pair's tables."""
+
+    terms: int
+    width: int
+    operations: int
+    table_words: int
+
+    @classmethod
+    def of(cls, node: Node) -> "FoldShape":
+        body = [each for each in ancestors([node.parameter.body]) if each.operands]
+        pairs = [x for x in body if x.operation == "lookup" and x.width and x.parameter.stride]
+        return cls(node.parameter.terms, node.width, len(body), 2 * len(pairs))
 
 
 class StageShape(NamedTuple):
-    """A stage's products, the words of its reductions, and the widths of what its gathers read.
-
-    Attributes:
-        folded_terms: Those of all its folds in a row.
-        table_words: What those read from global memory for each pair of units.
-    """
+    """A stage's products, the words of its reductions, the widths that it gathers, its folds."""
 
     products: tuple[Product, ...] = ()
     reduction_words: int = 0
     gathered: tuple[int, ...] = ()
-    folded_terms: int = 0
-    table_words: int = 0
+    folds: tuple[FoldShape, ...] = ()
 
     @property
     def reaches_every_tile(self) -> bool:
@@ -68,6 +70,7 @@ class Problem:
         vectors: How many more it holds that are the same at every step.
         operations: The elementwise nodes of a step.
         affine_steps: T if the step is affine, and otherwise 0, as nothing else depends on T.
+        summary_operations: If it is, those of a step of the kernel that summarises a chunk.
     """
 
     backward: bool
@@ -83,6 +86,7 @@ class Problem:
     operations: int
     target: Target
     affine_steps: int = 0
+    summary_operations: int = 0
 
     @classmethod
     def of(
@@ -93,8 +97,7 @@ class Problem:
                 tuple(node.parameter for node in stage.products),
                 sum(map(reduction_words, stage.sent_reductions)),
                 tuple(width for _, width in stage.gathered),
-                sum(x.parameter.terms * x.size for x in stage.gathers if x.operation == "fold"),
-                sum(_table_words(x.parameter) for x in stage.gathers if x.operation == "fold"),
+                tuple(map(FoldShape.of, stage.folds)),
             )
             for stage in kernel.stages
         ]
@@ -105,6 +108,7 @@ class Problem:
         }
         widths |= {w for stage in kernel.stages for n in stage.reductions for w in n.parameter}
         widths |= {width for stage in stages for width in stage.gathered}
+        affine = find_affine(kernel) if steps else None
         return cls(
             backward=kernel.backward,
             weight_sets=sets,
@@ -116,11 +120,10 @@ class Problem:
             input_words=sum(slot.words for slot in kernel.streamed),
             slices=Timetable(kernel).most_held,
             vectors=sum(node.width > 0 for node in kernel.fixed),
-            operations=sum(
-                _operations(node) for node in kernel.nodes if node.width or kernel.by_thread
-            ),
+            operations=_operations(kernel),
             target=target,
-            affine_steps=steps if steps and find_affine(kernel) else 0,
+            affine_steps=steps if affine else 0,
+            summary_operations=_operations(affine.summarise) if affine else 0,
         )
 
     @property
@@ -130,6 +133,10 @@ class Problem:
     @property
     def products(self) -> list[Product]:
         return [product for stage in self.stages for product in stage.products]
+
+    @property
+    def folds(self) -> list[FoldShape]:
+        return [fold for stage in self.stages for fold in stage.folds]
 
     @property
     def mixes_units(self) -> bool:

@@ -142,6 +142,7 @@ class BlockGroupSchedule(PersistentSchedule):
                 tiling,
                 Exchanges(*open_exchanges(i, tiling)),
                 open_matmul,
+                position,
                 weights,
             )
             for i, (stage, tiling) in enumerate(zip(kernel.stages, config.stages, strict=True))
@@ -203,5 +204,5 @@ def working_registers(config: Config) -> int:
     addresses = 8 * max(0, len(config.channels) + len(config.matmuls) - 2)
     each_row_set = each_row * config.rows_per_thread + vectors
     streaming = 4 * (STREAMED_IN_FLIGHT + 5 * config.by_warpgroups) * (config.streamed > 0)
-    base += _FOLD_REGISTERS * any(stage.folded_terms for stage in problem.stages)
+    base += _FOLD_REGISTERS * bool(problem.folds)
     return base + each_row_set * config.row_sets + config.rows // 2 + addresses + streaming

@@ -28,15 +28,16 @@ from pallas_kernels.recurrence.planning.problem import Problem, ceil_div
 from pallas_kernels.recurrence.schedules.base import Arrays, Call
 from pallas_kernels.recurrence.schedules.persistent import Tiles, Workspace
 from pallas_kernels.recurrence.schedules.thread import ThreadSchedule, tilings
-from pallas_kernels.simt import Buffer, Global, Grid, Machine, Value, split_index
+from pallas_kernels.simt import WARP, Buffer, Global, Grid, Machine, Value, split_index
 
 # An array `[sets, B, 2]`: whether a row takes its steps in order, and whether any in its block do.
 _IN_ORDER = "in order"
 _MOST_CHUNKS = 1024
 _BLOCKS_AN_SM = 8
-# In nanoseconds: a lone warp's step, and each of its instructions; a word to or from memory, on an
-# SM's share of the bandwidth; the further launches; and a step from one chunk to the next.
-_STEP, _INSTRUCTION, _WORD, _LAUNCHES, _CHUNK = 40, 2, 0.18, 40_000, 50
+# In nanoseconds: a lone warp's step, and each of its instructions; an instruction on an SM that is
+# full; a word from memory, on an SM's share of the bandwidth; the further launches; and a step from
+# one chunk to the next.
+_STEP, _INSTRUCTION, _ISSUE, _WORD, _LAUNCHES, _CHUNK = 40, 2, 0.3, 0.18, 40_000, 40
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +53,7 @@ class ChunkSchedule(ThreadSchedule):
             return
         fullest = next(tilings(problem, copies=2**20))
         at_once = _BLOCKS_AN_SM * problem.target.sms // (fullest.block_groups * fullest.blocks)
-        wanted = max(2, min(at_once, _MOST_CHUNKS, 2 * math.isqrt(steps) - 1))
+        wanted = max(2, min(at_once, _MOST_CHUNKS, math.isqrt(2 * steps)))
         chunks = ceil_div(steps, ceil_div(steps, wanted))  # so that none is empty
         ways = (cls(config, chunks) for config in tilings(problem, chunks) if config.prefetch <= 8)
         yield from next(([each] for each in ways if each.fits()), [])
@@ -66,11 +67,17 @@ class ChunkSchedule(ThreadSchedule):
         problem = self.config.problem
         pairs = problem.weight_sets * problem.batch * problem.heads * ceil_div(problem.width, 2)
         units = min(2, problem.width)
-        latency = _STEP + _INSTRUCTION * (units * problem.operations + 3 * problem.input_words)
-        traffic = _WORD * pairs * (problem.input_words + 2 * units) / problem.target.sms
-        in_chunks = max(2.5 * latency / self.chunks, 1.6 * traffic)
+
+        def step(operations: int, words: int, chunks: int) -> float:
+            """Its latency, the SMs' arithmetic or memory's bandwidth bounds it."""
+            instructions = units * operations + 3 * words
+            busy = max(_ISSUE * instructions / WARP, _WORD * words) * pairs / problem.target.sms
+            return max((_STEP + _INSTRUCTION * instructions) / chunks, busy)
+
+        whole = problem.operations, problem.input_words + 2 * units
+        summary = step(problem.summary_operations, problem.input_words, self.chunks)
         overhead = (_LAUNCHES + _CHUNK * self.chunks) / problem.affine_steps
-        return in_chunks + overhead - max(latency, traffic)
+        return summary + step(*whole, self.chunks) + overhead - step(*whole, 1)
 
     def launch(self, call: Call) -> Arrays:
         kernel, problem = call.kernel, self.config.problem

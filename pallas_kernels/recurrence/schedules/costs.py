@@ -8,9 +8,9 @@ and the speed of their tensor cores.
 
 from collections.abc import Mapping
 
-from pallas_kernels.recurrence.planning.config import Config
+from pallas_kernels.recurrence.planning.config import Config, FoldTiling
 from pallas_kernels.recurrence.planning.matmul_tiling import MatmulTiling
-from pallas_kernels.recurrence.planning.problem import ceil_div
+from pallas_kernels.recurrence.planning.problem import FoldShape, ceil_div
 from pallas_kernels.simt import WARP
 from pallas_kernels.target import TARGETS
 
@@ -19,7 +19,8 @@ _SCHEDULERS = 4  # in an SM, each with a tensor core
 _CYCLE = 0.6
 _LSTM_OPERATIONS = 60  # at most, with a mask and resets
 _MB_ALWAYS_IN_L2 = 18  # of streamed weights and messages. With more, some reads go to memory.
-_TABLE_WORD = 0.04  # nanoseconds for an SM to read one. This is an estimate, and isn't fitted.
+# Nanoseconds for a warp's operation in a fold, and for an SM to read a word. These aren't fitted.
+_FOLD_OPERATION, _TABLE_WORD = 1.7, 0.04
 EXACT_SLOWDOWN = 8  # of a float32 matmul without tensor cores
 
 # What each thing costs, in nanoseconds.
@@ -98,8 +99,16 @@ def block_nanoseconds(config: Config) -> float:
         "busy SM": busy_sms(config),
     }
     matmuls = sum(_matmul_nanoseconds(config, each) for each in config.matmuls.values())
-    tables = rows * config.unit_threads * sum(stage.table_words for stage in problem.stages)
-    return price("block", counts) + matmuls + _streaming_nanoseconds(config) + _TABLE_WORD * tables
+    folds = sum(_fold_nanoseconds(config, each) for each in problem.folds)
+    return price("block", counts) + matmuls + folds + _streaming_nanoseconds(config)
+
+
+def _fold_nanoseconds(config: Config, fold: FoldShape) -> float:
+    tiling = FoldTiling.of(fold, config)
+    turns, terms = ceil_div(tiling.tasks, WARP * _SCHEDULERS), fold.terms // tiling.parts
+    sums = price("block", {"partial sum": config.rows_per_thread * tiling.parts})
+    words = tiling.tasks * terms * fold.table_words
+    return sums + _FOLD_OPERATION * turns * terms * fold.operations + _TABLE_WORD * words
 
 
 def _streaming_nanoseconds(config: Config) -> float:

@@ -71,7 +71,12 @@ class PersistentSchedule(Schedule):
             (read, weights), (written, undefined), (overwritable, zeroed) = inputs, outputs, updated
             written |= {new: overwritable[old] for new, old in in_place.items()}
             memory = Memory(*map(layout.mark, (read | overwritable, written)))
-            self._run(gpu, call, memory, weights, Workspace(undefined, zeroed))
+            run = functools.partial(
+                self._run, gpu, call, memory, weights, Workspace(undefined, zeroed)
+            )
+            # Where no thread waits for another, a warp without tiles would only take others' turns.
+            warps = ceil_div(config.unit_threads, WARP) if self.threads_work_alone else config.warps
+            gpu.when(warps == config.warps or gpu.thread < warps * WARP, run)
 
         layout = self._layout(call)
         read = layout.arrange(call.arrays)
