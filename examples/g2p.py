@@ -85,12 +85,10 @@ def train(model, words, steps, implementation):
 
 @nnx.jit
 def pronounce(model, words):
-    """The model's phonemes for each word, and how many edits they are from the dictionary's."""
+    """The model's phonemes for each word, and how many there are."""
     logits, frames = model(words)
     guesses = jrnn.ctc_greedy_decode(logits, logit_lengths=frames)
-    return guesses, jrnn.edit_distance(
-        guesses.labels, words.phonemes, a_lengths=guesses.lengths, b_lengths=words.phoneme_counts
-    )
+    return guesses.labels, guesses.lengths
 
 
 def packaged_dictionary():
@@ -137,6 +135,29 @@ def encode(entries, inventory):
     return Words(*padded(spellings, LETTERS), *padded(pronunciations, inventory))
 
 
+def prepare(path):
+    """The phonemes, the words to train on, and those that are held out."""
+    entries = read_dictionary(path or packaged_dictionary())
+    entries = [entries[index] for index in np.random.default_rng(0).permutation(len(entries))]
+    inventory = ["", *sorted({phoneme for _, phonemes in entries for phoneme in phonemes})]
+    held_out, others = entries[: len(entries) // 20], entries[len(entries) // 20 :]
+    training = [entry for entry in others if max(map(len, entry)) <= LONGEST_IN_TRAINING] or others
+    too_long = len(others) - len(training)
+    print(f"{len(training)} words to train on, {len(held_out)} held out, {too_long} too long")
+    return inventory, training, held_out
+
+
+def report(inventory, held_out, guesses, lengths):
+    words, guesses = encode(held_out, inventory), np.asarray(guesses)
+    print(f"\n{'word':<18}{'model':<36}dictionary")
+    for row, (word, phonemes) in enumerate(held_out[:10]):
+        guess = " ".join(inventory[label] for label in guesses[row, : int(lengths[row])])
+        print(f"{word:<18}{guess:<36}{' '.join(phonemes)}")
+    counts = words.phoneme_counts
+    edits = jrnn.edit_distance(guesses, words.phonemes, a_lengths=lengths, b_lengths=counts)
+    print(f"\nphoneme error rate: {edits.sum() / counts.sum():.1%}")
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--dictionary", type=Path, help="default: the one that pocketsphinx ships")
@@ -146,27 +167,14 @@ def main(arguments=None):
     if options.steps < 1:
         parser.error("--steps must be at least 1")
 
-    entries = read_dictionary(options.dictionary or packaged_dictionary())
-    entries = [entries[index] for index in np.random.default_rng(0).permutation(len(entries))]
-    inventory = ["", *sorted({phoneme for _, phonemes in entries for phoneme in phonemes})]
-    held_out, others = entries[: len(entries) // 20], entries[len(entries) // 20 :]
-    training = [entry for entry in others if max(map(len, entry)) <= LONGEST_IN_TRAINING] or others
-    too_long = len(others) - len(training)
-    print(f"{len(training)} words to train on, {len(held_out)} held out, {too_long} too long")
-
+    inventory, training, held_out = prepare(options.dictionary)
     model = Pronouncer(len(inventory), options.implementation, nnx.Rngs(0))
     try:
         train(model, encode(training, inventory), options.steps, options.implementation)
     except jrnn.UnsupportedError as error:
         sys.exit(str(error))
 
-    words = encode(held_out, inventory)
-    guesses, edits = jax.device_get(pronounce(model, words))
-    print(f"\n{'word':<18}{'model':<36}dictionary")
-    for row, (word, phonemes) in enumerate(held_out[:10]):
-        guess = " ".join(inventory[label] for label in guesses.labels[row, : guesses.lengths[row]])
-        print(f"{word:<18}{guess:<36}{' '.join(phonemes)}")
-    print(f"\nphoneme error rate: {edits.sum() / words.phoneme_counts.sum():.1%}")
+    report(inventory, held_out, *pronounce(model, encode(held_out, inventory)))
 
 
 if __name__ == "__main__":

@@ -5,19 +5,33 @@ import re
 
 import pytest
 
-from examples import g2p
+import jrnn
+from examples import g2p, g2p_attention
 
 
-@pytest.mark.slow
-def test_learns_a_regular_spelling(tmp_path, capsys):
+def write_regular_words(path):
     sounds = {"a": "AE1", "b": "B", "k": "K", "x": "K S"}
     words = ["".join(letters) for letters in itertools.permutations(sounds, 3)]
     lines = [
         f"{x + y} {' '.join(sounds[c] for c in x + y)}" for x in words for y in ("a", "ab", "ba")
     ]
-    (tmp_path / "words").write_text("\n".join([";;; a comment", "ab(2) B AE0", *lines]))
+    path.write_text("\n".join([";;; a comment", "ab(2) B AE0", *lines]))
+    return str(path)
 
-    g2p.main(["--dictionary", str(tmp_path / "words"), "--steps", "60"])
+
+@pytest.mark.slow
+def test_the_attention_decoder_learns_it_too_in_loops_that_are_fused(tmp_path, capsys):
+    arguments = ["--dictionary", write_regular_words(tmp_path / "words"), "--steps", "150"]
+    with jrnn.assume_gpu("H100"):
+        g2p_attention.main(arguments)
+    output = capsys.readouterr().out
+    assert len(re.findall(r"^scan of .*: pallas ", output, re.MULTILINE)) == 2
+    assert float(re.fullmatch(r"phoneme error rate: (.*)%", output.splitlines()[-1])[1]) < 25
+
+
+@pytest.mark.slow
+def test_learns_a_regular_spelling(tmp_path, capsys):
+    g2p.main(["--dictionary", write_regular_words(tmp_path / "words"), "--steps", "60"])
     output = capsys.readouterr().out
     assert "ctc_loss on" in output
     assert float(re.fullmatch(r"phoneme error rate: (.*)%", output.splitlines()[-1])[1]) < 12

@@ -127,6 +127,9 @@ def test_the_docs_list_exactly_the_primitives_that_have_rules():
     rows = re.findall(r"^\| ([a-z ]+) \| (.*) \|$", section, re.MULTILINE)
     listed = {name: kind for kind, names in rows for name in re.findall(r"`([\w-]+)`", names)}
     assert listed == {name: rule.kind for name, rule in RULES.items()}
+    for_users = (ROOT / "docs/scan.md").read_text("utf-8").split("## What is fused")[1]
+    kinds = re.findall(r"^\| ([a-z ]+) \|", for_users, re.MULTILINE)
+    assert set(kinds) == {"kind", *listed.values()}
 
 
 def work(function):

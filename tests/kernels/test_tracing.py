@@ -244,7 +244,7 @@ def gated(h, total, split=lambda total: jnp.split(total, 2, -1)):
 )
 def test_however_a_gated_cell_is_written_it_is_one_product_and_saves_in_place(function, weights):
     traced = passes(function, *weights, hidden=32)
-    [([product], [], [])] = traced.forward.stages
+    [([product], [], [], [])] = traced.forward.stages
     assert (product.parameter.inner, product.parameter.outer) == ((32,), (32, 32))
     assert len(traced.residuals) == 2  # the gates' sums, and h
     assert len(traced.backward.results) == len(traced.backward.in_place) == 1

@@ -1,6 +1,7 @@
 """`fuse` leaves a function as it was, but for where its scans run."""
 
 import functools
+import re
 
 import flax.linen as nn
 import jax
@@ -165,7 +166,7 @@ def test_a_library_s_scan_is_known_by_the_line_that_called_it(kernels):
     model = nn.RNN(nn.GRUCell(H))
     variables = jax.eval_shape(model.init, jax.random.key(0), XS)
     [decision] = explained(jrnn.fuse(model.apply), variables, XS)
-    assert "(test_fuse.py:" in str(decision)
+    assert re.search(r"body_fn \(test_\w+.py:\d+\)", str(decision))
 
 
 def test_outputs_that_nothing_reads_are_no_obstacle(kernels):
