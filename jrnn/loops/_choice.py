@@ -121,7 +121,7 @@ def _reason_after_compiling(loop: Loop, scan: CompiledScan, by_speed: bool) -> s
         return None
     is_large = largest_bytes_ahead(scan) > LARGE_BYTES
     if is_large or not compiler.beats_scan(scan.kernels, scan.rows, loop.length):
-        return NoFallback("scan is as fast, as each step fills the GPU by itself")
+        return NoFallback("scan is as fast for a step of this size")
     return None
 
 

@@ -28,7 +28,7 @@ from jrnn.recurrence._plan import plan_for
 from jrnn.recurrence._rows import Direction, RowInputs, Step, one_by_one, trace
 from jrnn.recurrence._timeline import Timeline
 from pallas_kernels.recurrence import NotFusableError
-from pallas_kernels.recurrence.frontend.products import find_products
+from pallas_kernels.recurrence.frontend.products import find_products, plain_dots
 
 Loop = Callable[[Operands], tuple[State, Output]]
 
@@ -58,7 +58,7 @@ def run_steps(
     traced = None
     with contextlib.suppress(NotFusableError):  # a step with a side effect is left as it is
         traced = trace(step, params, *rows)
-        traced = traced._replace(program=find_products(traced.program, blocks=False))
+        traced = traced._replace(program=find_products(traced.program, plain_dots(traced.program)))
     xs, inputs = rows
     plan = plan_for(traced and traced.program, xs.shape)
     loop: Loop = functools.partial(plain_loop, step)

@@ -16,9 +16,15 @@ from pallas_kernels.recurrence.frontend.differentiate import differentiate
 from pallas_kernels.recurrence.frontend.expand import expand, split_pairs
 from pallas_kernels.recurrence.frontend.hoist import differentiable_inputs, hoist
 from pallas_kernels.recurrence.frontend.lower import lower
-from pallas_kernels.recurrence.frontend.products import find_products, has_batch, matmuls_by_name
+from pallas_kernels.recurrence.frontend.products import (
+    find_products,
+    matmuls_by_name,
+    plain_dots,
+    thinnest_dots,
+)
 from pallas_kernels.recurrence.frontend.rules import NoRuleError
 from pallas_kernels.recurrence.frontend.unbatch import Batch, find_rows, unbatch
+from pallas_kernels.recurrence.ir.nodes import Node
 from pallas_kernels.recurrence.ir.operations import NotFusableError, is_float
 from pallas_kernels.recurrence.ir.printer import print_program
 from pallas_kernels.recurrence.ir.program import Program
@@ -87,26 +93,27 @@ class _Way(NamedTuple):
     """One attempt at a step.
 
     Attributes:
-        matmuls: Which products with weights go to the tensor cores: "all", those by "plain"
-            matrices and not by block-diagonal ones, or "none". The others are written out.
+        dots: The products that go to the tensor cores, if they are by weights. The others are
+            written out.
         hoists_everything: Whether to leave no work in the loop just for speed.
         by_thread: Whether one thread is to run each row. If that would be slower, it fails.
     """
 
-    matmuls: str
+    dots: tuple[Node, ...]
     hoists_everything: bool = False
     by_thread: bool = False
 
 
 def _ways(program: Program) -> Iterator[_Way]:
     """From the fastest to the one that takes the most steps."""
-    if may_suit_a_thread(program):
-        yield _Way("none", by_thread=True)
     dots = [node for node in program.nodes if node.operation == "dot_general"]
-    for matmuls in ["all", "plain"] if any(map(has_batch, dots)) else ["all"]:
-        yield from (_Way(matmuls), _Way(matmuls, hoists_everything=True))
-    if dots:
-        yield _Way("none", hoists_everything=True)
+    choices = [dots, thinnest_dots(program), []]
+    if may_suit_a_thread(program):
+        yield _Way((), by_thread=True)
+        if choices[1] != plain_dots(program):  # a product for each of a row's vectors, all tiny
+            choices.reverse()
+    for some in dict.fromkeys(map(tuple, choices)):
+        yield from (_Way(some), _Way(some, hoists_everything=True))
 
 
 def _run_phases(step: Program, loop: Program, batch: Batch | None, way: _Way) -> CompiledLoop:
@@ -115,8 +122,7 @@ def _run_phases(step: Program, loop: Program, batch: Batch | None, way: _Way) ->
     Two more follow once `vmap` and sharding have fixed the batch (`host/layer.py`): the planner
     chooses a schedule for each kernel, and that emits it.
     """
-    if way.matmuls != "none":
-        loop = _run(find_products, loop, blocks=way.matmuls == "all")
+    loop = _run(find_products, loop, way.dots)
     loop = _run(hoist, loop, everything=way.hoists_everything)
     loop = _run(find_rows, loop, batch)
 

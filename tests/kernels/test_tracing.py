@@ -251,6 +251,15 @@ def test_however_a_gated_cell_is_written_it_is_one_product_and_saves_in_place(fu
     assert len(traced.forward.in_place) == 1
 
 
+def test_blocks_that_never_mix_are_heads_beside_a_projection():
+    def step(h, x, w, r):
+        by_block = jnp.einsum("bnk,nkj->bnj", h.reshape(-1, 4, 8), r)
+        return jnp.tanh(x @ w + by_block.reshape(h.shape))
+
+    traced = passes(step, (32, 32), (4, 8, 8), hidden=32)
+    assert (traced.forward.heads, traced.backward.heads) == (4, 4)
+
+
 @pytest.mark.parametrize(
     ("combine", "saved"),
     [

@@ -251,6 +251,16 @@ def attending(scan, w, xs):
     return scan(step, xs[0], xs)
 
 
+def attending_additively(scan, w, xs):
+    source = jnp.sin(xs[0, :, None] * jnp.arange(23.0)[:, None])
+
+    def step(h, x):
+        weights = jax.nn.softmax(jnp.tanh(source + (h @ w)[:, None]) @ w[0])
+        return jnp.tanh((weights[..., None] * source).sum(1) + x), weights
+
+    return scan(step, xs[0], xs)
+
+
 def a_matrix_as_the_state(scan, w, xs):
     def step(memory, x):
         k = x / jnp.linalg.norm(x, axis=-1, keepdims=True)
@@ -264,7 +274,14 @@ def a_matrix_as_the_state(scan, w, xs):
 @pytest.mark.parametrize("size", [4, 19])
 @pytest.mark.parametrize(
     "program",
-    [carrying_a_key, carrying_a_complex_state, a_backtrace, attending, a_matrix_as_the_state],
+    [
+        carrying_a_key,
+        carrying_a_complex_state,
+        a_backtrace,
+        attending,
+        attending_additively,
+        a_matrix_as_the_state,
+    ],
 )
 def test_whole_loops(program, size, kernels):
     check(program, normal(size, size) / 3, normal(5, B, size), limit=10 * tolerance())

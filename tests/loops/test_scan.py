@@ -250,7 +250,10 @@ def test_explain_names_a_layers_schedules_too():
         (lambda: rows_first(jrnn.scan, W, XS[:2]), "fewer than"),
         (lambda: jrnn.scan(lambda _, x: (None, jnp.sort(x)), None, XS), "carries nothing"),
         (lambda: jrnn.scan(lambda t, x: (t + 1, x[t]), 0, XS), "but counters"),
-        (lambda: rows_first(jrnn.scan, jnp.zeros((8192, 8192)), jnp.zeros((T, 64, 8192))), "fills"),
+        (
+            lambda: rows_first(jrnn.scan, jnp.zeros((8192, 8192)), jnp.zeros((T, 64, 8192))),
+            "this size",
+        ),
     ],
 )
 def test_scan_that_loses_nothing_is_no_fallback(program, reason, kernels):

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -57,12 +57,33 @@ class _Term(NamedTuple):
     rows: tuple[range, ...]
 
 
-def find_products(program: Program, *, blocks: bool = True) -> Program:
-    """The program with `matmul`s. Without `blocks`, only products by plain matrices are changed."""
+def plain_dots(program: Program) -> list[Node]:
+    """Those without batch axes, such as a block-diagonal matrix has."""
+    return [x for x in program.nodes if x.operation == "dot_general" and not has_batch(x)]
+
+
+def thinnest_dots(program: Program) -> list[Node]:
+    """The plain ones on the carry that multiply the fewest vectors, and all that are hoisted.
+
+    If a row has many vectors, as in additive attention, its threads hold too few to multiply them.
+    """
+    of_carry = dependents(nodes_of(program.carries), program.nodes)
+
+    def vectors(dot: Node) -> int:
+        side = int(dot.operands[0] not in of_carry)
+        return math.prod(_Axes.of(dot, side).sizes(dot.operands[side].shape)[1])
+
+    counts = {dot: vectors(dot) for dot in plain_dots(program) if dot in of_carry}
+    fewest = min(counts.values(), default=0)
+    return [dot for dot in plain_dots(program) if counts.get(dot, fewest) == fewest]
+
+
+def find_products(program: Program, only: Collection[Node] | None = None) -> Program:
+    """The program with `matmul`s for its products with weights, or for `only` some of them."""
     of_carry = dependents(nodes_of(program.carries), program.nodes)
     of_step = dependents([*of_carry, *nodes_of(program.streams)], program.nodes)
     dots = [node for node in program.nodes if node.operation == "dot_general" and node in of_step]
-    terms = {dot: _terms(dot, of_step, of_carry) for dot in dots if blocks or not has_batch(dot)}
+    terms = {dot: _terms(dot, of_step, of_carry) for dot in dots if only is None or dot in only}
     sharing: dict[_Operand, list[_Term]] = {}
     for term in itertools.chain(*terms.values()):
         sharing.setdefault(term.operand, []).append(term)

@@ -30,7 +30,10 @@ def separate_blocks(program: Program) -> Program:
     Raises:
         NotFusableError: If there are too many, or if no rows were found and they may be those.
     """
-    matmuls = [node for node in program.nodes if node.operation == "matmul"]
+    projected = {port.node for port in program.streams if port.matrix}
+    matmuls = [
+        x for x in program.nodes if x.operation == "matmul" and x.operands[0] not in projected
+    ]
     counts = set(map(block_count, matmuls))
     most = max(counts, default=1)
     if most == 1 or (len(counts) == 1 and _count_heads(cut_into_slices(program)) > 1):

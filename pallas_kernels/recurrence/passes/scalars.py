@@ -29,7 +29,6 @@ from pallas_kernels.recurrence.ir.operations import (
     FLOAT,
     HALVES,
     INTEGER,
-    MAX_OPERATIONS,
     PAIRWISE,
     REDUCTIONS,
     ROW,
@@ -40,8 +39,10 @@ from pallas_kernels.recurrence.ir.program import INPUTS, OUTPUTS, Port, Program,
 from pallas_kernels.recurrence.passes.folds import FoldBuilder, load, offset_by
 
 # A thread does about so many operations in the time that a row's threads take to meet.
-_OPERATIONS_A_MEETING = 100
-_MOST_WITH_DERIVATIVE = 4 * MAX_OPERATIONS
+_OPERATIONS_A_MEETING = 200
+_COSTS = dict.fromkeys(["tanh", "logistic", "exp", "log", "pow", "sin", "cos"], 10)
+# Compiling takes a few milliseconds for each.
+_MOST_OPERATIONS, _MOST_WITH_DERIVATIVE = 6000, 20_000
 _FOLDED = {name: getattr(operator, name) for name in [*COMPARISONS, "add", "sub", "mul"]}
 _FOLDED |= {"and": operator.and_, "or": operator.or_, "not": operator.invert}
 
@@ -54,7 +55,7 @@ def may_suit_a_thread(step: Program) -> bool:
     meetings = [n for n in of_carry if n.operands and kind_of(n) not in ("elementwise", "move")]
     plain = (node for node in meetings if node.operation == "dot_general" and not has_batch(node))
     weights = (x for node in plain for x in node.operands if x not in of_carry)
-    return bool(meetings) and all(x.size <= MAX_OPERATIONS for x in weights)
+    return bool(meetings) and all(x.size <= _MOST_OPERATIONS // 2 for x in weights)
 
 
 def saves_meetings(row: Program) -> bool:
@@ -63,13 +64,13 @@ def saves_meetings(row: Program) -> bool:
     for node in row.nodes:
         match kind_of(node):
             case "elementwise":
-                work += node.size
+                work += node.size * _COSTS.get(node.operation, 1)
             case "reduction" | "indexing" if node.operands[0].size > 1:
                 work += node.operands[0].size if kind_of(node) == "reduction" else 2 * node.size
                 meetings += 1
     # Beside a product or two, the tensor cores' kernels have a faster `tanh`.
     fewest = 3 if any(node.operation in ("tanh", "logistic") for node in row.nodes) else 1
-    return meetings >= fewest and work <= min(MAX_OPERATIONS, _OPERATIONS_A_MEETING * meetings)
+    return meetings >= fewest and work <= min(_MOST_OPERATIONS, _OPERATIONS_A_MEETING * meetings)
 
 
 def is_narrow(sliced: Program) -> bool:
