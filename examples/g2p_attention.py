@@ -86,7 +86,8 @@ def main(arguments=None):
     inventory, training, held_out = g2p.prepare(options.dictionary)
     words, others = g2p.encode(training, inventory), g2p.encode(held_out, inventory)
     model = Pronouncer(len(inventory), nnx.Rngs(0))
-    print(jrnn.explain(mean_loss, model, others), jrnn.explain(pronounce, model, others), sep="\n")
+    some = g2p.Words(*(array[: g2p.BATCH_SIZE] for array in words))
+    print(jrnn.explain(mean_loss, model, some), jrnn.explain(pronounce, model, some), sep="\n")
 
     adam = optax.adam(optax.cosine_decay_schedule(5e-3, options.steps))
     optimizer = nnx.Optimizer(model, adam, wrt=nnx.Param)

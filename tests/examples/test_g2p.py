@@ -13,7 +13,7 @@ def write_regular_words(path):
     sounds = {"a": "AE1", "b": "B", "k": "K", "x": "K S"}
     words = ["".join(letters) for letters in itertools.permutations(sounds, 3)]
     lines = [
-        f"{x + y} {' '.join(sounds[c] for c in x + y)}" for x in words for y in ("a", "ab", "ba")
+        f"{x + y} {' '.join(sounds[c] for c in x + y)}" for x in words for y in ("a", "ab", "bax")
     ]
     path.write_text("\n".join([";;; a comment", "ab(2) B AE0", *lines]))
     return str(path)

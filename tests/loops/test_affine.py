@@ -106,7 +106,7 @@ def linear(scan, first, factors, xs):
         (0, 1e20, 0, {}),
         (1e-37, 20, 0, {}),
         (np.inf, 0.5, 1, {}),
-        (1e30, 1, 0, {9: (1e20, 0), 10: (1e-20, 0)}),  # an overflow inside a chunk
+        *((1e20, 1, 0, {t: (1e20, 0), t + 1: (1e-20, 0)}) for t in (9, 10)),  # overflow in a chunk
         (1, 0.5, 1, {20: (0.5, np.nan), 41: (7, 1)}),  # a NaN, and later a reset
         (1, 0.5, 1, {21: (np.nan, 0), 22: (7, 1)}),
     ],

@@ -19,8 +19,10 @@ SUMMARY, RISK = "summary", "risk"  # the names of ports
 _MOST_FACTORS = 96  # each takes registers
 # Beyond these, chunks could differ from single steps by more than rounding. The first bounds a
 # chunk's factors, whose products with the state may cancel. The second bounds what the errors of
-# all earlier chunks have grown to. The third leaves a state room not to overflow inside a chunk.
-_LARGEST_FACTOR, _LARGEST_GROWTH, _LARGEST_STATE = 4.0, 4096.0, 1e30
+# all earlier chunks have grown to.
+_LARGEST_FACTOR, _LARGEST_GROWTH = 4.0, 4096.0
+# Within these, a state can't have overflowed at a peak of the factors inside a chunk.
+_LARGEST_STATE, _LARGEST_PEAK = 1e30, 1e6
 
 
 class _NotAffineError(Exception):
@@ -46,14 +48,21 @@ class Affine:
     def summarise(self) -> Kernel:
         """Takes a chunk's steps from a state of zero, and multiplies its A's.
 
-        Its one carry has that state and then the `factors`.
+        Its one carry has that state, the `factors`, and for each width their largest size so far.
         """
         following, tangents = _next_of(self.kernel), {}
         for column in self._slices:
             seeds = {row: self._factor(row, own) for row, own in self.factors if own is column}
             tangents[column] = _linear_part(self.kernel, seeds)
-        new = [following[node] for node in self._slices]
-        new += [tangents[column].get(following[row], constant(0)) for row, column in self.factors]
+        factors = [
+            tangents[column].get(following[row], constant(0)) for row, column in self.factors
+        ]
+        new = [following[node] for node in self._slices] + factors
+        for width, peak in self._peaks.items():
+            own = (
+                x for x, (row, _) in zip(factors, self.factors, strict=True) if row.width == width
+            )
+            new.append(combine("max", [peak, *(apply("abs", x) for x in own)]))
         summary = self._summary
         new = substitute(new, dict(zip(self._slices, summary.nodes, strict=False)))
         return self._without_outputs(carries=[summary], next_carries=[summary.with_nodes(new)])
@@ -76,6 +85,7 @@ class Affine:
             terms = (apply("mul", own[x], errors[x]) for x in own)
             grown.append(combine("add", [constant(1), *terms]))
             bounds = [(states[row], _LARGEST_STATE), (grown[-1], _LARGEST_GROWTH)]
+            bounds.append((self._peaks[row.width], _LARGEST_PEAK))
             bounds += [(factor, _LARGEST_FACTOR) for factor in own.values()]
             shares = [apply("mul", apply("abs", x), constant(1 / most)) for x, most in bounds]
             risks.append(combine("max", [so_far, *shares]))
@@ -90,7 +100,8 @@ class Affine:
     @property
     def identity(self) -> list[float]:
         """The summary of no steps, for each of its slices."""
-        return [0.0] * len(self._slices) + [float(row is column) for row, column in self.factors]
+        factors = [float(row is column) for row, column in self.factors]
+        return [0.0] * len(self._slices) + factors + [0.0] * len(self._peaks)
 
     @property
     def _slices(self) -> list[Node]:
@@ -98,7 +109,12 @@ class Affine:
 
     @functools.cached_property
     def _summary(self) -> Port:
-        return _port(SUMMARY, [x.width for x in [*self._slices, *(x for x, _ in self.factors)]])
+        widths = [node.width for node in self._slices]
+        return _port(SUMMARY, widths + [row.width for row, _ in self.factors] + sorted(set(widths)))
+
+    @property
+    def _peaks(self) -> dict[int, Node]:
+        return {x.width: x for x in self._summary.nodes[len(self._slices) + len(self.factors) :]}
 
     def _factor(self, row: Node, column: Node) -> Node:
         return self._summary.nodes[len(self._slices) + self.factors.index((row, column))]
