@@ -102,7 +102,7 @@ def two_steps_with_flags():
 def operation(name, size):
     def loss(w, xs):
         results = on_the_carry(OPERATIONS[name], on_kernel, w, xs)
-        return sum(x.sum() for x in jax.tree.leaves(results))
+        return sum(x.astype("f4").sum() for x in jax.tree.leaves(results))
 
     shapes = (size, size), (50, 3, size)
     return jax.value_and_grad(loss, 1), *(jax.ShapeDtypeStruct(x, "f4") for x in shapes)
@@ -163,7 +163,13 @@ def main(name):
             build("stages", *recurrence(cell, 8, "float32"))
         shifting = jrnn.ElmanCell(200, activation=lambda x: jnp.tanh(x + jnp.roll(x, 1, -1)))
         build("stages with gathers", *recurrence(shifting, 8, "float16"))
-        for name, size in [("logsumexp", 19), ("solve", 4), ("samples", 4), ("elementwise", 4)]:
+        for name, size in [
+            ("logsumexp", 19),
+            ("sort", 19),
+            ("solve", 4),
+            ("samples", 4),
+            ("elementwise", 4),
+        ]:
             build(f"operations {name}", *operation(name, size))
         for labels, dtype in [(200, "bfloat16"), (1000, "float16"), (31_759, "float32")]:
             build(f"ctc {labels}", *ctc(labels, jnp.dtype(dtype)))

@@ -84,7 +84,7 @@ OPERATIONS = {
         (x / 4 + 1).cumprod(),
         (x[:, None] * w / 9 + 1).prod(1),
     ),
-    "logic": lambda x, w: ((x > 1).any(), (x[:, None] > w - 2).all(0)),
+    "logic": lambda x, w: ((x > 1).any(), (x[:, None] > w - 2).all(0), (w > 0)[index(x)]),
     "elementwise": lambda x, w: (x % w[0], jnp.arctan2(x, w[0]), jnp.arcsin(x / 9), jnp.cbrt(x)),
     "own entries": lambda x, w: (
         x[index(x, 3)],

@@ -67,7 +67,7 @@ class SharedFold:
                 own = inbox + row * self.gathers.row_words, self.gathers.starts_of(node)
                 share = run_fold(node, tables, *own, self._unit(pair), part * terms, terms)
                 words = gpu.pack(as_pair(share)) if node.dtype == FLOAT else as_pair(share)
-                self.partials.post(step, None, Shared(2 * task), [x.astype(INTEGER) for x in words])
+                self.partials.post(step, None, Shared(2 * task), words)
 
             gpu.when((task < tasks) & self._is_real(pair), fold)
 
@@ -83,7 +83,7 @@ class SharedFold:
         shares = [gpu.load(first + 2 * part * (tasks // parts), 2, where) for part in range(parts)]
         shares = [gpu.unpack(x) if node.dtype == FLOAT else x for x in shares]
         sums = [total(side, combiner(gpu, node)[0]) for side in zip(*shares, strict=True)]
-        return [x.astype(node.dtype) for x in sums[: 2 if node.width else 1]]
+        return sums[: 2 if node.width else 1]
 
     def _unit(self, pair: Value) -> Value:
         """The first of one of the block's pairs."""

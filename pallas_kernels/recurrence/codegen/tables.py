@@ -35,4 +35,4 @@ class Tables(NamedTuple):
         else:
             positions = [jnp.clip(x, 0, table.size - 1) if own.clamped else x for x in positions]
             words = [gpu.load(start + position)[0] for position in positions]
-        return gpu.unpack(words) if node.dtype == FLOAT else [x.astype(node.dtype) for x in words]
+        return gpu.unpack(words) if node.dtype == FLOAT else words

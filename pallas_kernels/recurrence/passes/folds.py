@@ -20,6 +20,7 @@ from pallas_kernels.recurrence.ir.nodes import (
     apply,
     combine,
     constant,
+    convert,
     elementwise,
     make_input,
     make_node,
@@ -41,6 +42,7 @@ from pallas_kernels.recurrence.ir.operations import (
     NotFusableError,
     Numbers,
     Table,
+    storage_type,
 )
 from pallas_kernels.recurrence.ir.program import Program, nodes_of
 
@@ -131,9 +133,11 @@ class FoldBuilder:
         body = _Body(self, sources, width).at(node.operands[0] if is_fold else node, positions)
         words = [reinterpret(x, INTEGER) for slices in sources.values() for x in slices.values()]
         widths = tuple(each.size for slices in sources.values() for each in slices)
-        fold = Fold(fold.reduction, fold.terms, body, widths or (1,))
-        shape = (width,) if width else ()
-        return make_node("fold", node.dtype, shape, words or [constant(0, INTEGER)], fold)
+        dtype, shape = storage_type(node.dtype), (width,) if width else ()
+        fold = Fold(fold.reduction, fold.terms, convert(body, dtype), widths or (1,))
+        return convert(
+            make_node("fold", dtype, shape, words or [constant(0, INTEGER)], fold), node.dtype
+        )
 
 
 def is_computed_in_a_body(node: Node, limit: int) -> bool:
@@ -151,7 +155,8 @@ def offset_by(position: Node, indices: Sequence[Node], axes: Sequence[tuple[int,
 
 
 def load(operation: str, dtype: np.dtype, position: Node, parameter: Load) -> Node:
-    return elementwise(operation, dtype, [position], parameter)
+    """A `lookup` or a `read`. Memory holds a boolean as an integer."""
+    return convert(elementwise(operation, storage_type(dtype), [position], parameter), dtype)
 
 
 class _Body:

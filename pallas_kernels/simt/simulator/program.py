@@ -107,6 +107,8 @@ def _step(equation: Any) -> Callable[..., Any]:
         return _translate_call(options["jaxpr"])
     if name in ("convert_element_type", "bitcast_convert_type"):
         dtype = np.dtype(options["new_dtype"])
+        if dtype == np.bool_ != equation.invars[0].aval.dtype:
+            raise ValueError("A kernel casts to bool, which Mosaic can't. Compare with zero.")
         if name == "bitcast_convert_type":
             return lambda _, x: [x.view(dtype)]
         return lambda _, x: [_convert(dtype, x)]
