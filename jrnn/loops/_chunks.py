@@ -50,8 +50,11 @@ def run_in_bounded_memory(loop: Loop, scan: CompiledScan, operands: Arrays) -> A
 def bytes_per_step(scan: CompiledScan) -> int:
     """About how much each step adds to the temporary memory of a forward pass."""
     loop = scan.kernels.loop
-    # The kernels have their own copy of each array, with a pair of words a row at least.
-    copies = sum(max(port.node.size, 2 * scan.rows) for port in [*loop.streams, *loop.results])
+    # The kernels have their own copy of each array, in which entries may be repeated or padded.
+    kernel = scan.kernels.kernels(None, False, False).forward
+    ports = [port for port in [*kernel.streams, *kernel.results] if not port.matrix]
+    copies = scan.rows * kernel.heads * sum(kernel.columns(port.widths) for port in ports)
+    copies += sum(port.node.size for port in loop.streams if port.matrix)
     operands = {port.node for port in loop.streams if port.matrix}
     projections = [node for node in loop.nodes if not operands.isdisjoint(node.operands)]
     return 4 * copies + _bytes(projections) + 2 * largest_bytes_ahead(scan) + 1

@@ -14,9 +14,8 @@ from pallas_kernels.recurrence.frontend.expansions.pairs import from_parts, to_p
 from pallas_kernels.recurrence.frontend.trace import TracedStep, trace_step
 from pallas_kernels.recurrence.frontend.unbatch import Batch
 from pallas_kernels.recurrence.host.ahead import compute_ahead, computes_by_row, take_step_in_jax
-from pallas_kernels.recurrence.host.layer import (
-    Direction,
-    Layer,
+from pallas_kernels.recurrence.host.layer import Direction, Layer
+from pallas_kernels.recurrence.host.plans import (
     beats_scan,
     describe_schedules,
     size_reason,

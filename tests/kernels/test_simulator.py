@@ -90,6 +90,10 @@ def test_a_bit_test_that_ptxas_may_miscompile_is_refused():
     assert_fault(lambda gpu, *_: jnp.where(gpu.thread & 2 != 0, 1, 0), "constant mask")
 
 
+def test_a_cast_to_bool_is_refused_as_by_mosaic():
+    assert_fault(lambda gpu, *_: jnp.where(gpu.thread.astype(bool), 1, 0), "casts to bool")
+
+
 def test_mma_multiplies_the_fragments_that_it_documents():
     def kernel(gpu, numbers, _):
         def entry(matrix, row, column):

@@ -263,6 +263,27 @@ def test_scan_that_loses_nothing_is_no_fallback(program, reason, kernels):
     jax.eval_shape(program)  # a warning would be an error
 
 
+def test_a_loop_that_fills_a_large_buffer_stays_on_scan():
+    def fill(xs):
+        def step(carry, t):
+            h = jnp.tanh(carry[0] + xs[t])
+            return (h, carry[1].at[t].set(h)), None
+
+        return jrnn.scan(step, (xs[0], jnp.zeros_like(xs)), jnp.arange(len(xs)))
+
+    large, small = (jax.ShapeDtypeStruct(x, "float32") for x in [(500, 32, 256), (20, 4, 8)])
+    assert "this size" in explained(fill, large)[0].reason
+    assert explained(fill, small)[0].implementation == "pallas"
+
+
+def test_indexing_a_very_long_input_by_the_carry_is_decided_without_listing_it():
+    def follow(pointers):
+        return jrnn.scan(lambda at, row: (row[at], at), jnp.int32(0), pointers)
+
+    [decision] = explained(follow, jax.ShapeDtypeStruct((T, 10**6), "int32"))
+    assert "this size" in decision.reason
+
+
 def test_a_loop_around_a_fused_loop_is_no_fallback(kernels):
     def program(scan, w, xs):
         return scan(lambda w, x: (w + rows_first(scan, w, x)[0] / 9, None), w, jnp.stack([xs] * T))

@@ -26,6 +26,7 @@ from pallas_kernels.recurrence.host.columns import (
 )
 from pallas_kernels.recurrence.host.matrices import arrange_matrix, matrix_gradient
 from pallas_kernels.recurrence.host.outer_sums import sum_over_steps
+from pallas_kernels.recurrence.host.plans import plan
 from pallas_kernels.recurrence.host.rows import row_shape
 from pallas_kernels.recurrence.host.weight_sets import over_weight_sets
 from pallas_kernels.recurrence.ir.operations import INTEGER, Numbers, Table, storage_type
@@ -33,61 +34,8 @@ from pallas_kernels.recurrence.ir.program import Port, fresh_name, is_factor, op
 from pallas_kernels.recurrence.passes.masks import FLAGS, REAL, RESET
 from pallas_kernels.recurrence.passes.residuals import Kernels
 from pallas_kernels.recurrence.passes.slices import GatherIndices
-from pallas_kernels.recurrence.planner import choose_schedule
 from pallas_kernels.recurrence.planning.kernel import Kernel
-from pallas_kernels.recurrence.planning.problem import Problem
-from pallas_kernels.recurrence.schedules.base import Call, Schedule
-from pallas_kernels.target import Feature, current_target
-
-_SCAN_LAUNCH, _SCAN_TERM = 2000, 0.002  # nanoseconds: XLA's time for a stage, and a fold's term
-
-
-def size_reason(batch: int, steps: int) -> str | None:
-    """Why the kernels can't count this many steps in 32 bits, or None if they can."""
-    if batch * steps >= 2**30:
-        return f"the kernel takes B · T below 2³⁰, not {batch} · {steps}"
-    return None
-
-
-def target_reason(compiled: CompiledLoop) -> str | None:
-    """Why the current GPU can't run a loop, or None if it can."""
-    types = {node.dtype for node in compiled.step.nodes}
-    if np.dtype(jnp.bfloat16) in types and not current_target().has(Feature.BFLOAT16):
-        return "this GPU takes float32 and float16, not bfloat16"
-    return None
-
-
-def plan(kernel: Kernel, batch: int, steps: int, directions: int = 1, sets: int = 1) -> Schedule:
-    heads = directions * kernel.heads
-    return choose_schedule(Problem.of(kernel, sets, batch, heads, current_target(), steps))
-
-
-def beats_scan(compiled: CompiledLoop, batch: int, steps: int) -> bool:
-    """Not if XLA's matmuls are the whole cost, nor if a few SMs must fold what XLA gives to all."""
-    kernels = compiled.kernels(compiled.cotangents, False, False)
-
-    def folds_in_time(kernel: Kernel) -> bool:
-        if not any(node.operation == "fold" for node in kernel.nodes):
-            return True
-        schedule = plan(kernel, batch, steps)
-        terms = batch * sum(fold.terms * fold.width for fold in schedule.config.problem.folds)
-        return schedule.nanoseconds() < _SCAN_LAUNCH * (1 + len(kernel.stages)) + _SCAN_TERM * terms
-
-    is_persistent = plan(compiled.kernels(None, False, False).forward, batch, steps).name != "step"
-    return is_persistent and folds_in_time(kernels.forward) and folds_in_time(kernels.backward)
-
-
-def describe_schedules(
-    compiled: CompiledLoop, batch: int, steps: int, directions: int = 1, *flags: bool
-) -> str:
-    """Those that train a loop. The flags say whether it has a mask, and whether it has resets."""
-    kernels = compiled.kernels(compiled.cotangents, *(flags or (False, False)))
-    passes = {"forward": kernels.forward, "backward": kernels.backward}
-    return ", ".join(
-        f"{plan(kernel, batch, steps, directions).name} schedule {name}"
-        for name, kernel in passes.items()
-        if kernel.outputs
-    )
+from pallas_kernels.recurrence.schedules.base import Call
 
 
 class Direction(NamedTuple):

@@ -60,13 +60,14 @@ def may_suit_a_thread(step: Program) -> bool:
 
 def saves_meetings(row: Program) -> bool:
     """Whether one thread would take an unbatched step faster than several that must meet."""
-    work = meetings = 0
+    tables, work, meetings = nodes_of([*row.constants, *row.row_constants]), 0, 0
     for node in row.nodes:
         match kind_of(node):
             case "elementwise":
                 work += node.size * _COSTS.get(node.operation, 1)
             case "reduction" | "indexing" if node.operands[0].size > 1:
-                work += node.operands[0].size if kind_of(node) == "reduction" else 2 * node.size
+                is_lookup = node.operation == "take" and node.operands[0] in tables
+                work += 2 * node.size if is_lookup else max(node.size, node.operands[0].size)
                 meetings += 1
     # Beside a product or two, the tensor cores' kernels have a faster `tanh`.
     fewest = 3 if any(node.operation in ("tanh", "logistic") for node in row.nodes) else 1
@@ -86,6 +87,9 @@ def split_into_scalars(program: Program) -> Program:
         NotFusableError: If it is too long.
     """
     tables, values = FoldBuilder(program), dict[Node, Entries]()
+    too_long = NotFusableError(f"takes over {_MOST_WITH_DERIVATIVE} operations, the kernel's limit")
+    if any(x.size > _MOST_WITH_DERIVATIVE and not tables.table(x) for x in program.nodes):
+        raise too_long
 
     def entries(node: Node, size: int | None = None) -> Entries:
         """An input is listed only if it is read, since a table may be long."""
@@ -119,33 +123,26 @@ def split_into_scalars(program: Program) -> Program:
                 return [_chosen(entries(array), start, own, axes) for start, *own in each]
             case name, [operand] if name == "fold" or name in REDUCTIONS:
                 count = node.parameter.terms if name == "fold" else node.parameter[0]
-                terms, join = (
-                    entries(operand, count * node.size),
-                    getattr(node.parameter, "reduction", name),
-                )
+                terms = entries(operand, count * node.size)
+                join = node.parameter.reduction if name == "fold" else name
                 return [combine(PAIRWISE[join], terms[i :: node.size]) for i in range(node.size)]
         columns = zip(*(entries(operand, node.size) for operand in node.operands), strict=True)
         return [_elementwise(node, operands) for operands in columns]
 
     for node in (node for node in program.nodes if node.operation != "input"):
         values[node] = computed(node)
-        if node.size > _MOST_WITH_DERIVATIVE:
-            break
 
     def by_entry(port: Port) -> Port:
         is_unread = port.node not in values and port in [*program.constants, *program.row_constants]
         nodes = () if is_unread else tuple(entries(port.node, math.prod(port.shape)))
-        maps, dtype = (
-            (run(i, 1) for i in range(len(nodes))),
-            FLOAT if port.dtype in HALVES else port.dtype,
-        )
-        return port.replace(nodes=nodes, maps=tuple(maps), widths=(ROW,) * len(nodes), dtype=dtype)
+        maps = tuple(run(index, 1) for index in range(len(nodes)))
+        dtype = FLOAT if port.dtype in HALVES else port.dtype
+        return port.replace(nodes=nodes, maps=maps, widths=(ROW,) * len(nodes), dtype=dtype)
 
-    if all(node in values or node.operation == "input" for node in program.nodes):
-        scalars = program.map_ports(by_entry, OUTPUTS).map_ports(by_entry, INPUTS)
-        if len(scalars.nodes) <= _MOST_WITH_DERIVATIVE:
-            return scalars.replace(by_thread=True)
-    raise NotFusableError(f"takes over {_MOST_WITH_DERIVATIVE} operations, the kernel's limit")
+    scalars = program.map_ports(by_entry, OUTPUTS).map_ports(by_entry, INPUTS)
+    if len(scalars.nodes) > _MOST_WITH_DERIVATIVE:
+        raise too_long
+    return scalars.replace(by_thread=True)
 
 
 def _chosen(array: Entries, start: int, indices: Entries, axes: Sequence[tuple[int, int]]) -> Node:

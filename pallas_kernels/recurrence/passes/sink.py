@@ -58,31 +58,24 @@ def sink_sums(program: Program) -> Program:
 def sink_large_totals(program: Program) -> Program:
     """A flat program with those totals `behind` it, and with their factors as results."""
     limit, constants = usual_size(program), nodes_of([*program.constants, *program.row_constants])
-    small = {
-        x for x in program.nodes if x.size <= limit and x.operands and x.operation not in MOVES
-    }
+    small = {node for node in program.nodes if node.operands and node.size <= limit}
+    small = {node for node in small if node.operation not in MOVES}
     small |= {node for node in program.nodes if node.operation == "input"}
     factors: dict[Node, Port] = {}
     totals, behind = [], []
     for port in program.totals:
         own = [node for node in frontier([port.node], small) if node not in constants]
-        if (
-            port.node.size <= limit
-            or not own
-            or not all(map(_is_for_the_host, ancestors([port.node], small)))
-        ):
+        is_possible = all(map(_is_for_the_host, ancestors([port.node], small)))
+        if not (port.node.size > limit and own and is_possible):
             totals.append(port)
             continue
-        for node in own:
-            name = factor_name(len(factors))
-            factors.setdefault(
-                node, Port(name, storage_type(node.dtype), (node,), (node.size,), primal=name)
-            )
+        for node in (node for node in own if node not in factors):
+            name, dtype = factor_name(len(factors)), storage_type(node.dtype)
+            factors[node] = Port(name, dtype, (node,), (node.size,), primal=name)
         given = {node: make_input(factors[node].name, node.width, node.dtype) for node in own}
         behind.append(port.with_nodes(substitute([port.node], given)))
-    return program.replace(
-        results=[*program.results, *factors.values()], totals=totals, behind=behind
-    )
+    results = [*program.results, *factors.values()]
+    return program.replace(results=results, totals=totals, behind=behind)
 
 
 def _is_for_the_host(node: Node) -> bool:

@@ -70,7 +70,8 @@ class Problem:
         vectors: How many more it holds that are the same at every step.
         operations: The elementwise nodes of a step.
         affine_steps: T if the step is affine, and otherwise 0, as nothing else depends on T.
-        summary_operations: If it is, those of a step of the kernel that summarises a chunk.
+        summary_operations, summary_words: If it is, the operations of a step of the kernel that
+            summarises a chunk, and the words of a summary for each pair of units.
     """
 
     backward: bool
@@ -87,6 +88,7 @@ class Problem:
     target: Target
     affine_steps: int = 0
     summary_operations: int = 0
+    summary_words: int = 0
 
     @classmethod
     def of(
@@ -124,6 +126,7 @@ class Problem:
             target=target,
             affine_steps=steps if affine else 0,
             summary_operations=_operations(affine.summarise) if affine else 0,
+            summary_words=sum(x.words for x in slots(affine.summarise.carries)) if affine else 0,
         )
 
     @property

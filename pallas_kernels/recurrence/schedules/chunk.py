@@ -9,6 +9,7 @@ the rows whose starts can't be trusted (`passes/affine.py`), and usually have no
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, Self
@@ -56,7 +57,7 @@ class ChunkSchedule(ThreadSchedule):
         wanted = max(2, min(at_once, _MOST_CHUNKS, math.isqrt(2 * steps)))
         chunks = ceil_div(steps, ceil_div(steps, wanted))  # so that none is empty
         ways = (cls(config, chunks) for config in tilings(problem, chunks) if config.prefetch <= 8)
-        yield from next(([each] for each in ways if each.fits()), [])
+        yield from itertools.islice(filter(cls.fits, ways), 1)
 
     @property
     def grid(self) -> Grid:
@@ -114,7 +115,9 @@ class ChunkSchedule(ThreadSchedule):
 
     def fits(self) -> bool:
         config = self.config
-        return config.rows_per_thread == 1 and super().fits()
+        chain = dataclasses.replace(config.problem, input_words=config.problem.summary_words)
+        has_chain = next(ThreadSchedule.candidates(chain), None) is not None
+        return config.rows_per_thread == 1 and has_chain and super().fits()
 
     def _problem_of(self, kernel: Kernel) -> Problem:
         own = self.config.problem
