@@ -284,6 +284,12 @@ def test_indexing_a_very_long_input_by_the_carry_is_decided_without_listing_it()
     assert "this size" in decision.reason
 
 
+def test_a_loop_of_integers_has_no_backward_pass():
+    pointers = np.zeros((T, 5), "int32")
+    [decision] = explained(jrnn.scan, lambda at, row: (row[at], at), jnp.int32(0), pointers)
+    assert decision.reason.endswith(": thread schedule forward")
+
+
 def test_a_loop_around_a_fused_loop_is_no_fallback(kernels):
     def program(scan, w, xs):
         return scan(lambda w, x: (w + rows_first(scan, w, x)[0] / 9, None), w, jnp.stack([xs] * T))

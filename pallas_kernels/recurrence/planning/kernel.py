@@ -181,7 +181,7 @@ class Kernel(Program):
         as reductions cost little more together than alone.
         """
         depths = _stage_depths(self.nodes)
-        latest = dict.fromkeys(self.nodes, max(depths.values()))
+        latest = dict.fromkeys(self.nodes, max(depths.values(), default=0))
         for node in reversed(self.nodes):
             for operand in node.operands:
                 latest[operand] = min(latest[operand], latest[node] - node.mixes_units)
