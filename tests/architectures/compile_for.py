@@ -38,6 +38,8 @@ SIZES = {
 }
 # The RTX 3090 has the L4's instructions and shared memory, so their schedules take one type each.
 DTYPES = {"T4": ["float16"], "RTX3090": ["bfloat16"], "L4": ["float32"]}
+# All are compiled for the oldest GPU and for Hopper. They differ little on the others.
+OPERATION_SIZES = {"logsumexp": 19, "sort": 19, "solve": 4, "samples": 4, "elementwise": 4}
 
 
 def absent_device(name):
@@ -163,14 +165,8 @@ def main(name):
             build("stages", *recurrence(cell, 8, "float32"))
         shifting = jrnn.ElmanCell(200, activation=lambda x: jnp.tanh(x + jnp.roll(x, 1, -1)))
         build("stages with gathers", *recurrence(shifting, 8, "float16"))
-        for name, size in [
-            ("logsumexp", 19),
-            ("sort", 19),
-            ("solve", 4),
-            ("samples", 4),
-            ("elementwise", 4),
-        ]:
-            build(f"operations {name}", *operation(name, size))
+        for kind in OPERATION_SIZES if name in ("T4", "H100") else ["logsumexp"]:
+            build(f"operations {kind}", *operation(kind, OPERATION_SIZES[kind]))
         for labels, dtype in [(200, "bfloat16"), (1000, "float16"), (31_759, "float32")]:
             build(f"ctc {labels}", *ctc(labels, jnp.dtype(dtype)))
         build("ctc alignment", *alignment(180_000, 50_000))

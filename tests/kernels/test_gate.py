@@ -15,16 +15,18 @@ from tests.promotion import default_promotion
 SEEDS = range(182)
 
 
-def on_the_simulator_too(seed, draw=draw):
-    marks = () if seed < 2 else pytest.mark.slow if seed < 21 else pytest.mark.gpu
-    return pytest.param(draw(seed), marks=marks, id=f"{draw.__name__}-{seed}")
+def drawn(draw, seeds, *, quick, slow):
+    """Those of the `quick` and the `slow` seeds run on the simulator too."""
+    for seed in seeds:
+        marks = () if seed in quick else pytest.mark.slow if seed in slow else pytest.mark.gpu
+        yield pytest.param(draw(seed), marks=marks, id=f"{draw.__name__}-{seed}")
 
 
 @pytest.mark.parametrize(
     "case",
     [
-        *map(on_the_simulator_too, SEEDS),
-        *(on_the_simulator_too(seed, draw_general) for seed in range(56)),
+        *drawn(draw, SEEDS, quick=(0, 1), slow=range(11)),
+        *drawn(draw_general, range(56), quick=(0, 3), slow=(4, 6, 8, 10, 15)),
         *(
             pytest.param(case, marks=pytest.mark.gpu, id=f"unrolled-{index}")
             for index, case in enumerate(UNROLLED)

@@ -192,7 +192,7 @@ def test_singular_matrices(kernels):
     assert_equal(functools.partial(on_the_carry, function), None, xs)
 
 
-@pytest.mark.slow
+@pytest.mark.gpu
 def test_the_largest_factorisations(kernels):
     def function(x, w):
         return jnp.linalg.solve(square(x, 8), w[0]), jnp.linalg.cholesky(definite(x, 8))
