@@ -58,7 +58,9 @@ def cancel(node: Node, operands: Sequence[Node], _: Any) -> list[Node] | None:
     [pair], is_imaginary = operands, node.operation == "imag"
     match pair.operation, pair.operands:
         case "complex" | "random_wrap", parts:
-            return [parts[is_imaginary]]
+            part = parts[is_imaginary]  # `complex` broadcasts its operands
+            is_whole = part.shape == node.shape
+            return [part if is_whole else call(lambda x: jnp.broadcast_to(x, node.shape), part)]
         case "constant", _:
             return [
                 constant(pair.parameter.imag if is_imaginary else pair.parameter.real, node.dtype)
@@ -73,8 +75,8 @@ def cancel(node: Node, operands: Sequence[Node], _: Any) -> list[Node] | None:
                 )
             ]
         case "broadcast_in_dim", [source] if is_complex(source):
-            part = lax.imag if is_imaginary else lax.real
-            return call(lambda z: rebind(pair.parameter.equation, part(z)), source)
+            take = lax.imag if is_imaginary else lax.real
+            return call(lambda z: rebind(pair.parameter.equation, take(z)), source)
     return None
 
 
