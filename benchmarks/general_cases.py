@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from harness import normal
 from jax.nn import logsumexp, sigmoid, silu, softmax, softplus
 from scan_cases import weights
+from step_jobs import min_gru_in_parallel
 
 import jrnn
 
@@ -123,12 +124,10 @@ def lru():
 # Linear recurrences
 
 
-def _in_parallel(a, b, axis=0):
+def _in_parallel(a, b):
     """h[t] = a[t] · h[t - 1] + b[t], from zero."""
     terms = jnp.broadcast_to(a, b.shape), b
-    return jax.lax.associative_scan(
-        lambda x, y: (x[0] * y[0], y[0] * x[1] + y[1]), terms, axis=axis
-    )[1]
+    return jax.lax.associative_scan(lambda x, y: (x[0] * y[0], y[0] * x[1] + y[1]), terms)[1]
 
 
 def gated():
@@ -206,14 +205,9 @@ def smoothing():
 
 def _min_gru(rows, steps, units):
     """`jrnn.MinGRUCell`, with its product of the inputs."""
-
-    def parallel(params, xs):
-        gate, candidate = jnp.split(xs @ params["input_kernel"] + params["bias"], 2, -1)
-        return _in_parallel(sigmoid(-gate), sigmoid(gate) * candidate, axis=1)
-
     params = {"input_kernel": weights((units, 2 * units), 0), "bias": normal((2 * units,), 1)}
     cell, xs = jrnn.MinGRUCell(units), normal((rows, steps, units), 2)
-    return params, xs, lambda _, params, xs: jrnn.run(cell, params, xs)[1], parallel
+    return params, xs, lambda _, params, xs: jrnn.run(cell, params, xs)[1], min_gru_in_parallel
 
 
 def min_gru_long():

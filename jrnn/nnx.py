@@ -15,6 +15,7 @@ from jrnn import _checks, _modules
 from jrnn._checks import Shape
 from jrnn._pytrees import call_as_pytree
 from jrnn.cells._layer import Layer, Output, Params, State, build, checked_layer, refuse_flax_module
+from jrnn.loops._flax import has_state
 
 __all__ = ["GRU", "LSTM", "RNN", "Cell", "fuse"]
 
@@ -319,8 +320,8 @@ def fuse(fn: Callable[..., Any], *, implementation: str | None = None) -> Callab
 
     @functools.wraps(fn, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
-        leaves, call = jax.tree.flatten(call_as_pytree(fn, args, kwargs), is_leaf=_has_state)
-        modules = {index: leaf for index, leaf in enumerate(leaves) if _has_state(leaf)}
+        leaves, call = jax.tree.flatten(call_as_pytree(fn, args, kwargs), is_leaf=has_state)
+        modules = {index: leaf for index, leaf in enumerate(leaves) if has_state(leaf)}
         graph, state = nnx.split(modules)
 
         def on_copies(arrays: list[Any], others: list[Any]) -> Any:
@@ -339,10 +340,6 @@ def fuse(fn: Callable[..., Any], *, implementation: str | None = None) -> Callab
         return results
 
     return fused
-
-
-def _has_state(value: Any) -> bool:
-    return isinstance(value, nnx.Pytree | nnx.Variable)
 
 
 def _holds(variable: Any, arrays: list[Any] | None) -> bool:

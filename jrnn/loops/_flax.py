@@ -25,11 +25,14 @@ def call_purely(fn: Any, args: Any, kwargs: Any) -> Any:
         return fn(*args, **kwargs)
 
 
+def has_state(value: Any) -> bool:
+    """Whether it is an NNX module or variable. NNX must have been imported."""
+    nnx = sys.modules["flax.nnx"]
+    return isinstance(value, nnx.Pytree | nnx.Variable)
+
+
 @contextlib.contextmanager
 def _leaving_unchanged(nnx: Any, tree: Any) -> Iterator[None]:
-    def has_state(value: Any) -> bool:
-        return isinstance(value, nnx.Pytree | nnx.Variable)
-
     modules = list(filter(has_state, jax.tree.leaves(tree, is_leaf=has_state)))
     before = jax.tree.leaves_with_path(nnx.state(modules))
     try:

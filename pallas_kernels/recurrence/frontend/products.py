@@ -59,7 +59,7 @@ class _Term(NamedTuple):
 
 def plain_dots(program: Program) -> list[Node]:
     """Those without batch axes, such as a block-diagonal matrix has."""
-    return [x for x in program.nodes if x.operation == "dot_general" and not has_batch(x)]
+    return [x for x in program.nodes if x.operation == "dot_general" and not _has_batch(x)]
 
 
 def thinnest_dots(program: Program) -> list[Node]:
@@ -103,7 +103,7 @@ def find_products(program: Program, only: Collection[Node] | None = None) -> Pro
     return program.with_outputs(new[node] for node in program.outputs)
 
 
-def has_batch(dot: Node) -> bool:
+def _has_batch(dot: Node) -> bool:
     return bool(_Axes.of(dot, 0).batch)
 
 
@@ -144,7 +144,7 @@ def _terms(dot: Node, of_step: set[Node], of_carry: set[Node]) -> list[_Term]:
 
 def _is_plain(dot: Node) -> bool:
     """Whether it sums over something, and has no batch axes."""
-    return bool(_Axes.of(dot, 0).summed) and not has_batch(dot)
+    return bool(_Axes.of(dot, 0).summed) and not _has_batch(dot)
 
 
 def _matmul_of(dot: Node) -> Matmul:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pallas_kernels.recurrence.frontend.lowerings import FEW
-from pallas_kernels.recurrence.frontend.products import has_batch
+from pallas_kernels.recurrence.frontend.products import plain_dots
 from pallas_kernels.recurrence.frontend.rules import kind_of
 from pallas_kernels.recurrence.ir.graph import dependents
 from pallas_kernels.recurrence.ir.index_maps import run
@@ -53,7 +53,7 @@ def may_suit_a_thread(step: Program) -> bool:
     """Whether threads would meet for a traced step, and none of its matrices is large."""
     of_carry = dependents(nodes_of(step.carries), step.nodes)
     meetings = [n for n in of_carry if n.operands and kind_of(n) not in ("elementwise", "move")]
-    plain = (node for node in meetings if node.operation == "dot_general" and not has_batch(node))
+    plain = of_carry.intersection(plain_dots(step))
     weights = (x for node in plain for x in node.operands if x not in of_carry)
     return bool(meetings) and all(x.size <= _MOST_OPERATIONS // 2 for x in weights)
 

@@ -57,7 +57,7 @@ class ThreadSchedule(PersistentSchedule):
         return alone and not any(stage.gathered for stage in problem.stages) and super().fits()
 
     def nanoseconds(self) -> float:
-        """Where it fits, nothing is faster."""
+        """Where it fits, only chunks of time can be faster, and their time is counted from this."""
         return 0.0
 
     def _layout(self, call: Call) -> Layout:
