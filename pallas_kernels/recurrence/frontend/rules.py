@@ -263,6 +263,7 @@ RULES: dict[str, Rule] = {
             "lt_to": partial(choosing.compare_in_total_order, jnp.less),
             "le_to": partial(choosing.compare_in_total_order, jnp.less_equal),
             "eq_to": partial(choosing.compare_in_total_order, jnp.equal),
+            "nextafter": choosing.next_after,
             "reduce_and": partial(choosing.reduce_logical, jnp.min),
             "reduce_or": partial(choosing.reduce_logical, jnp.max),
             "cumsum": partial(choosing.accumulate, jnp.add),

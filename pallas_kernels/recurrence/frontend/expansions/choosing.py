@@ -50,6 +50,19 @@ def compare_in_total_order(compare: Callable[[Array, Array], Array], x: Array, y
     return compare(_in_total_order(x), _in_total_order(y))
 
 
+def next_after(x: Array, towards: Array) -> Array:
+    """Neighbouring floats of one sign have neighbouring bits. Zero takes the goal's sign."""
+    integer = np.dtype(f"i{x.dtype.itemsize}")
+    bits, goal = (lax.bitcast_convert_type(each, integer) for each in (x, towards))
+    sign = integer.type(np.iinfo(integer).min)
+    size, goal_size = bits & ~sign, goal & ~sign
+    grows = ((bits ^ goal) >= 0) & (goal_size > size)
+    moved = jnp.where(size == 0, goal & sign | 1, jnp.where(grows, bits + 1, bits - 1))
+    moved = jnp.where((bits == goal) | (size | goal_size == 0), goal, moved)
+    is_nan = jnp.isnan(x) | jnp.isnan(towards)
+    return jnp.where(is_nan, jnp.nan, lax.bitcast_convert_type(moved, x.dtype))
+
+
 def sort(*arrays: Array, dimension: int, num_keys: int) -> list[Array]:
     """Always stable. The two zeros are equal, and NaN comes last."""
 
