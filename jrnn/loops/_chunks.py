@@ -60,15 +60,16 @@ def bytes_per_step(scan: CompiledScan) -> int:
     copies += sum(port.node.size for port in loop.streams if port.matrix)
     operands = {port.node for port in loop.streams if port.matrix}
     projections = [node for node in loop.nodes if not operands.isdisjoint(node.operands)]
-    return 4 * copies + _bytes(projections) + 2 * largest_bytes_ahead(scan) + 1
+    passed_on = set(nodes_of(scan.kernels.step.results)) - set(nodes_of(scan.step.results))
+    return 4 * copies + _bytes([*projections, *passed_on]) + 2 * largest_bytes_ahead(scan) + 1
 
 
 def largest_bytes_ahead(scan: CompiledScan) -> int:
     """The size of the largest value of a step that XLA computes outside the loop."""
-    step, loop = scan.step, scan.kernels.loop
-    others = set(nodes_of(step.results)) - set(nodes_of(scan.kernels.step.results))
-    nodes = ancestors([*(loop.ahead[port.name] for port in loop.streams), *others])
-    of_step = dependents(nodes_of(scan.kernels.step.streams), nodes)
+    step, loop = scan.kernels.step, scan.kernels.loop
+    nodes = ancestors(loop.ahead[port.name] for port in loop.streams)
+    nodes += ancestors(nodes_of(scan.step.results), nodes_of(step.results))
+    of_step = dependents(nodes_of([*step.streams, *step.results]), nodes).intersection(nodes)
     return max((_bytes([node]) for node in of_step if node.operands), default=0)
 
 

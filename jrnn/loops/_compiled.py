@@ -22,7 +22,7 @@ from pallas_kernels.recurrence.frontend.trace import (
     read_step,
 )
 from pallas_kernels.recurrence.host.rows import from_rows, to_rows
-from pallas_kernels.recurrence.ir.graph import ancestors, dependents
+from pallas_kernels.recurrence.ir.graph import ancestors, dependents, frontier
 from pallas_kernels.recurrence.ir.nodes import Node
 from pallas_kernels.recurrence.ir.program import Port, Program, nodes_of
 from pallas_kernels.recurrence.passes.tabulate import tabulate
@@ -40,7 +40,8 @@ class CompiledScan:
             known for all steps at once, so the kernels take them as their last streams.
         keys: The loop of the carried keys that need no other carry, if there are any. It runs
             first, and gives the kernels each step's keys, so XLA can draw the noise ahead.
-        kernels: The other carries' loop, with each distinct output that depends on them.
+        kernels: The other carries' loop, with the outputs that depend on them, or with what those
+            are computed from afterwards.
         undifferentiated: A faster form of that, if there is one, for calls that take no derivative.
     """
 
@@ -68,8 +69,6 @@ class CompiledScan:
         if len(keys) == len(carried):  # no other loop needs them, so theirs is the only one
             keys = {}
         others = {old: new for old, new in carried.items() if old not in keys}
-        of_carry = dependents(others, step.nodes)
-        results = dict.fromkeys(node for node in nodes_of(step.results) if node in of_carry)
 
         def part(own: dict[Node, Node], given: Iterable[Node], results: Iterable[Node]) -> Program:
             return step.replace(
@@ -79,9 +78,9 @@ class CompiledScan:
                 results=named("output", results),
             )
 
-        rest, faster = part(others, keys, results), None
-        kernels = compiler.compile_step(rest)
-        if tabulated := tabulate(rest):
+        rest, faster = part(others, keys, nodes_of(step.results)), None
+        kernels = _compile_first(_ways_to_give_outputs(rest))
+        if tabulated := tabulate(kernels.step):
             with contextlib.suppress(compiler.NotFusableError):
                 faster = compiler.compile_step(tabulated)
         first = compiler.compile_step(part(keys, (), keys)) if keys else None
@@ -137,6 +136,28 @@ class CompiledScan:
         ends = [from_rows(x, p, batch_shape) for x, p in zip(ends, loop.carries, strict=True)]
         results, step = map(stacked, results, loop.results), part.step
         return compiler.from_parts(ends, step.carries), compiler.from_parts(results, step.results)
+
+
+def _ways_to_give_outputs(loop: Program) -> list[Program]:
+    """The loop with all the outputs' work on the carry, and then with just what the next needs.
+
+    In the second, XLA does the rest afterwards. So a likelihood that is only reported may use
+    `lgamma`, an FFT or anything else.
+    """
+    carries, outputs = nodes_of(loop.carries), nodes_of(loop.results)
+    choices = (
+        tuple(frontier(outputs, dependents(carries, work)))
+        for work in (loop.nodes, ancestors(nodes_of(loop.next_carries)))
+    )
+    return [loop.replace(results=named("output", each)) for each in dict.fromkeys(choices)]
+
+
+def _compile_first(programs: Sequence[Program]) -> compiler.CompiledLoop:
+    """The first of them that the kernels can run."""
+    for program in programs[:-1]:
+        with contextlib.suppress(compiler.NotFusableError):
+            return compiler.compile_step(program)
+    return compiler.compile_step(programs[-1])
 
 
 def _differentiated_as(function: Callable[..., Any], faster: Callable[..., Any]) -> Any:

@@ -174,6 +174,7 @@ def test_outputs_that_nothing_reads_are_no_obstacle(kernels):
         return lax.scan(lambda h, x: (elman(w, h, x)[0], lax.lgamma(h)), xs[0], xs)[0]
 
     assert explained(jrnn.fuse(function), W, XS)[0].implementation == "pallas"
+    assert "lgamma" not in str(jax.make_jaxpr(jrnn.fuse(function))(W, XS))
 
 
 # Other libraries' models

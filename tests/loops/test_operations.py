@@ -14,6 +14,7 @@ from jax import lax, random
 from jax.scipy.linalg import solve_triangular
 
 import jrnn
+from jrnn.loops import _compiled
 from tests.loops.helpers import check, on_kernel
 from tests.promotion import default_promotion
 from tests.recurrence.helpers import normal
@@ -21,6 +22,13 @@ from tests.support import assert_close, tolerance
 
 T, B = 3, 3
 SIZES = [4, pytest.param(19, marks=pytest.mark.slow)]
+
+
+@pytest.fixture(autouse=True)
+def outputs_in_the_kernel(monkeypatch):
+    """Or XLA would compute an output after the loop, and so hide a rule that is missing."""
+    ways = _compiled._ways_to_give_outputs
+    monkeypatch.setattr(_compiled, "_ways_to_give_outputs", lambda loop: ways(loop)[:1])
 
 
 def index(x, spread=1):
@@ -143,6 +151,7 @@ OPERATIONS = {
         x * random.normal(key(x), x.shape),
         random.randint(key(x), (2,), -3, 1000),
     ),
+    "truncated samples": lambda x, w: random.truncated_normal(key(x), -1 - x * x, 1 + w[0] ** 2),
     "branches": lambda x, w: (
         lax.cond(x[0] > 0, lambda: x @ w, lambda: -x),
         lax.switch(index(x), [jnp.sin, jnp.cos, jnp.negative], x),
@@ -239,6 +248,19 @@ def test_remainders_are_exact(dtype, kernels):
         found = on_the_carry(lambda x, _: lax.rem(x[0], x[1]), on_kernel, None, xs)
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(found, np.fmod(xs[..., 0], xs[..., 1]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_the_next_float_is_exact(dtype, kernels):
+    limits = np.finfo(dtype)
+    sizes = np.array([0, limits.tiny, 0.1, 1, 2, limits.max, np.inf, np.nan], float)
+    xs = np.stack(np.meshgrid([*sizes, *-sizes], [*sizes, *-sizes]), -1).astype(dtype)
+    with jax.enable_x64(dtype == "f8"):
+        found = on_the_carry(lambda x, _: lax.nextafter(*lax.stop_gradient(x)), on_kernel, None, xs)
+    with np.errstate(all="ignore"):
+        expected = np.nextafter(xs[..., 0], xs[..., 1])
+    np.testing.assert_array_equal(found, expected)
 
 
 @pytest.mark.slow

@@ -221,6 +221,33 @@ def test_a_step_that_no_kernel_takes_warns_once_and_runs_on_scan(step, cause, ke
         on_kernel(step, XS[0], XS)
 
 
+AFTER_THE_LOOP = {
+    "lgamma": lambda old, new, x: lax.lgamma(1 + old * old + new * new) * x,
+    "fft": lambda old, new, x: (jnp.fft.rfft(new + x).real, new),
+    "eigh": lambda old, new, x: jnp.linalg.eigvalsh(new.T @ new + jnp.diag(jnp.arange(H) * 9.0)),
+    "pooling": lambda old, new, x: lax.reduce_window(new, 0.0, lax.add, (1, 2), (1, 2), "VALID"),
+    "while": lambda old, new, x: lax.while_loop(lambda n: n < 9, lambda n: 2 * n + 1, new.argmax()),
+}
+
+
+@pytest.mark.parametrize("reverse", [False, slow(True)])
+@pytest.mark.parametrize("name", [x if x == "lgamma" else slow(x) for x in AFTER_THE_LOOP])
+def test_what_only_an_output_needs_may_be_anything(name, reverse, kernels):
+    def program(scan, w, xs):
+        def step(old, x):
+            new, _ = elman(w, old, x)
+            return new, AFTER_THE_LOOP[name](old, new, x)
+
+        return scan(step, xs[0], xs, reverse=reverse)
+
+    check(program, W, XS, limit=10 * tolerance())
+
+
+def test_the_reason_names_the_carry_s_obstacle_and_not_the_output_s(kernels):
+    with pytest.raises(jrnn.UnsupportedError, match="`digamma`"):
+        on_kernel(lambda h, x: (lax.digamma(h) + x, lax.lgamma(h)), XS[0], XS)
+
+
 def explained(program, *arguments):
     with jrnn.assume_gpu("H100"), default_promotion():
         return jrnn.explain(program, *arguments)
@@ -353,6 +380,22 @@ def test_nested_moves_of_a_reduction_s_terms_end_on_scan():
 
     [decision] = explained(jrnn.scan, step, normal(B, 256), normal(T, B, 256))
     assert "moves the terms of a reduction too many times" in decision.reason
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gradient", [False, True])
+def test_work_after_the_loop_is_never_held_for_all_steps(gradient, kernels):
+    def loss(w, xs):
+        def step(h, x):
+            terms = lax.lgamma(lax.stop_gradient(h)[..., None] + jnp.arange(2.0**16)[None, None])
+            return elman(w, h, x)[0], (h * terms.mean(-1)).sum()
+
+        return jrnn.scan(step, xs[0], xs)[1].sum()
+
+    xs = jax.ShapeDtypeStruct((4000, B, H), np.float32)
+    program = str(jax.make_jaxpr(jax.grad(loss) if gradient else loss)(W, xs))
+    assert "jrnn_kernel_forward" in program
+    assert max(map(int, re.findall(rf"f32\[(\d+),{B},{H},65536\]", program))) < 50
 
 
 def test_outside_jit_a_second_call_compiles_nothing(kernels, caplog):
