@@ -1,6 +1,7 @@
 """Launches a thread's program as a Pallas Mosaic GPU kernel."""
 
 import functools
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -104,6 +105,19 @@ def _insert(program: str, _: Any, *refs: ir.Value) -> None:
     *instructions, _ = block.operations
     for instruction in instructions:
         ir.InsertionPoint.current.block.append(instruction)
+    _name_module(f"jrnn_{zlib.crc32(program.encode()):08x}")
+
+
+def _name_module(name: str) -> None:
+    """Gives the kernel's module a name for dumps, or Mosaic would number the modules as they come.
+
+    The name is part of every cache's key. With a number, a program would be found in JAX's
+    persistent cache only if the same kernels had been lowered before it.
+    """
+    operation = ir.InsertionPoint.current.block.owner.operation
+    while operation.parent is not None:
+        operation = operation.parent
+    operation.attributes["mosaic_gpu.dump_basename"] = ir.StringAttr.get(name)
 
 
 def _fence(arrays: list[jax.Array]) -> list[jax.Array]:

@@ -202,17 +202,27 @@ def test_recurrent_dropout_crosses_blocks_and_launches(kernels, name):
     assert_close(fused, on_scan, tolerance("float32"))
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need JAX 0.11.2")
-@pytest.mark.parametrize("name", [*KINDS, "team of warpgroups in turns"])
-def test_each_schedule_lowers_for_cuda(name, monkeypatch):
+def lowered_for_cuda(name, monkeypatch):
+    if jax.__version_info__ < (0, 11, 2):
+        pytest.skip("the kernels need JAX 0.11.2")
     monkeypatch.setattr(_platform, "unsupported_reason", lambda: None)
     layer, batch, dtype, fields = FORCED[name]
     arguments, arrays = random_problem(layer, batch, 11, 3, dtype)
     with pin_target(TARGETS["H100"]), use_planner(planner_for(name, fields)):
         traced = differentiator(layer, implementation="pallas").trace(*arguments, **arrays)
-        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("name", [*KINDS, "team of warpgroups in turns"])
+def test_each_schedule_lowers_for_cuda(name, monkeypatch):
+    text = lowered_for_cuda(name, monkeypatch)
     kernels = sum("@mosaic_gpu" in line and "recurrence_" in line for line in text.splitlines())
     assert kernels == (4 if name.startswith("step") else 2)  # a first step has a kernel of its own
+
+
+def test_a_program_is_the_same_whatever_was_lowered_before(monkeypatch):
+    """Else JAX's persistent cache would miss it in a run whose lengths come in another order."""
+    assert len({lowered_for_cuda("block", monkeypatch) for _ in range(2)}) == 1
 
 
 class SpikingCell(jrnn.GatedCell):
