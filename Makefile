@@ -22,6 +22,9 @@ pip = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check --pref
 install = $(if $(UV),$(UV) pip install --quiet --python $(@D),$(pip))
 pytest = $(<D)/bin/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
+# What `gate` takes. Its random layers are too small for some tilings, and have one set of weights.
+gated = test_gate.py or loops or each_schedule_equals_scan or large_cells or many_sets
+
 .PHONY: help demo test test-peers gate test-gpu sanitize test-architectures replay docs lint clean
 
 help:
@@ -37,7 +40,7 @@ test-peers: $(VENVS)/peers/ready ## compare with PyTorch, Keras and onnxruntime
 	$(pytest) tests/peers $(ARGS)
 
 gate: $(VENVS)/test/ready ## check random layers and steps on a GPU, after any change to a kernel
-	$(pytest) --gpu tests/kernels/test_gate.py tests/loops $(ARGS)
+	$(pytest) --gpu tests/kernels tests/loops -k "$(gated)" $(ARGS)
 
 test-gpu: $(VENVS)/test/ready ## run the tests on a GPU, and fail without one
 	$(pytest) --gpu $(ARGS)

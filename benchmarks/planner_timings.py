@@ -38,7 +38,8 @@ _HOPPER_SIZES = [
     *[(32, 256), (256, 256), (1, 320), (7, 320), (64, 320), (500, 320)],
     *[(32, 512), (128, 512), (512, 512), (64, 650), (500, 650)],
     *[(1, 768), (64, 768), (128, 768), (500, 768), (16, 800), (32, 1024), (256, 1024)],
-    *[(80, 1150), (64, 1536), (32, 2048)],
+    *[(80, 1150), (64, 1536), (32, 2048), (128, 2048)],
+    *[(1024, 512), (700, 768), (300, 1024), (400, 1200)],
 ]
 _AMPERE_SIZES = [
     *[(32, 64), (32, 128), (100, 128), (32, 256), (256, 256)],
@@ -55,9 +56,10 @@ SIZES = {
     ("A100", "LSTM"): _AMPERE_SIZES,
     ("A100", "GRU"): _AMPERE_SIZES,
 }
-_MOST_CONFIGS, _WORST_RATIO = 4, 1.6  # of each kind; and to the best that the model knows
+_MOST_CONFIGS, _WORST_RATIO = 6, 1.6  # of each kind; and to the best that the model knows
 # The step schedule's time here includes a copy of its in-place array, which matters above this.
 _LARGEST_STEP_BATCH = 100
+_TRIES = 4  # as the profiler misses one kernel in ten
 
 
 class Pass(NamedTuple):
@@ -115,7 +117,8 @@ def worth_timing(problem: Problem) -> Iterator[Schedule]:
             config, is_step = each.config, each.name == "step"
             if each.nanoseconds() < limit and not (is_step and problem.batch > _LARGEST_STEP_BATCH):
                 outline = config.blocks, config.rows, config.row_sets, config.team
-                best.setdefault((*outline, config.by_warpgroups), each)
+                ways = config.by_warpgroups, config.pieces_held > 0, config.teams_are_clusters
+                best.setdefault((*outline, *ways), each)
         yield from itertools.islice(best.values(), _MOST_CONFIGS)
 
 
@@ -157,15 +160,15 @@ def job(row: tuple[Any, ...]) -> Measure:
         compiled = jax.jit(launch).lower().compile(options)
 
     def measure() -> dict[str, Any]:
-        _, kernels = Cupti(finalize=False).measure(compiled, aggregate=False)()
-        names, times = zip(*kernels, strict=True)
-        own = [index for index, name in enumerate(names) if name.startswith(schedule.grid.name)]
-        if not own:
-            return {"failure": "the profiler missed the kernel"}
-        taken = sum(times[own[0] : own[-1] + 1])
-        if schedule.name == "step":  # whose gaps between launches count too
-            taken += milliseconds(compiled) - sum(times)
-        return {"nanoseconds": round(taken * 1e6 / STEPS)}
+        for _ in range(_TRIES):
+            _, kernels = Cupti(finalize=False).measure(compiled, aggregate=False)()
+            names, times = zip(*kernels or [("", 0)], strict=True)
+            if own := [i for i, name in enumerate(names) if name.startswith(schedule.grid.name)]:
+                taken = sum(times[own[0] : own[-1] + 1])
+                if schedule.name == "step":  # whose gaps between launches count too
+                    taken += milliseconds(compiled) - sum(times)
+                return {"nanoseconds": round(taken * 1e6 / STEPS)}
+        return {"failure": "the profiler missed the kernel"}
 
     return measure
 

@@ -92,6 +92,12 @@ class Target:
         """How many blocks are sure to be on the GPU at once, and so may wait for each other."""
         return self.sms - self.held_sms
 
+    def free_sms_for_clusters(self, blocks: int) -> int:
+        """`free_sms`, where each group of SMs gives only whole clusters of an even size."""
+        if self.held_sms or blocks > self.max_cluster:
+            return 0
+        return self.sms - _SM_GROUPS * (blocks - 2)  # SMs come in pairs
+
     def beside_other_work(self) -> Self:
         """The same GPU, with up to half of its SMs held, as by a collective that awaits a peer.
 

@@ -7,8 +7,8 @@ with no fence. Buffers start as zeros and two are used in turn, which `turn_tag`
 
 from collections.abc import Sequence
 
-from pallas_kernels.simt.machine import Global, Index, Machine, Shared
-from pallas_kernels.simt.program import Value, int32
+from pallas_kernels.simt.machine import Buffer, Global, Index, Machine, Shared
+from pallas_kernels.simt.program import Value, int32, split_index
 
 
 def start_order(gpu: Machine, counter: Global, slot: Shared) -> Value:
@@ -22,6 +22,15 @@ def start_order(gpu: Machine, counter: Global, slot: Shared) -> Value:
     gpu.store(slot, [gpu.atomic_add(counter, 1, first)], first)
     gpu.sync_block()
     return gpu.load(slot)[0]
+
+
+def cluster_start_order(gpu: Machine, counter: Global, tickets: Buffer, size: int) -> Value:
+    """The same for clusters of `size` blocks, which stay together. `tickets` has a row for each."""
+    cluster, rank = split_index(gpu.block, size)
+    first = (rank == 0) & (gpu.thread == 0)
+    gpu.store(tickets.at(cluster), [gpu.atomic_add(counter, 1, first)], first)
+    gpu.sync_cluster()
+    return gpu.load(tickets.at(cluster))[0] * size + rank
 
 
 def grid_barrier(gpu: Machine, counter: Global, total: Index) -> None:

@@ -145,8 +145,8 @@ class Hardware(Machine):
     def sync_cluster(self) -> None:
         ptx("barrier.cluster.arrive; barrier.cluster.wait;")
 
-    def init_barrier(self, barrier: Shared, where: Condition) -> None:
-        text = "$guard mbarrier.init.shared.b64 [$barrier], 1; fence.proxy.async;"
+    def init_barrier(self, barrier: Shared, where: Condition, arrivals: int = 1) -> None:
+        text = f"$guard mbarrier.init.shared.b64 [$barrier], {arrivals}; fence.proxy.async;"
         self._access(text, where=where, barrier=barrier)
 
     def expect_tx(self, barrier: Shared, words: int, where: Condition) -> None:
@@ -154,10 +154,11 @@ class Hardware(Machine):
         self._access(text, where=where, barrier=barrier)
 
     def wait(self, barrier: Shared, phase: Value) -> None:
-        text = (  # st.async releases at the cluster's scope
+        # At the cluster's scope it would also empty L1, which only global memory needs. This is
+        # the machine code of `fence.acquire.sync_restrict::shared::cluster`, which is PTX 8.6.
+        text = (
             ".reg .pred done; again: "
-            "mbarrier.try_wait.parity.acquire.cluster.shared.b64 done, [$barrier], $parity; "
-            "@!done bra again;"
+            "mbarrier.try_wait.parity.shared.b64 done, [$barrier], $parity; @!done bra again;"
         )
         self._access(text, barrier=barrier, parity=phase & 1)
 
@@ -176,11 +177,13 @@ class Hardware(Machine):
         self, target: Shared, source: Global, words: int, barrier: Shared, where: Condition
     ) -> None:
         text = (
-            "$guard fence.proxy.async.global; "
             f"$guard cp.async.bulk.shared::cluster.global.{_COUNTED} "
             f"[$target], [$source], {4 * words}, [$barrier];"
         )
         self._access(text, where=where, target=target, source=source, barrier=barrier)
+
+    def fence_bulk_copies(self, where: Condition) -> None:
+        self._access("$guard fence.proxy.async.global;", where=where)
 
     def atomic_add(self, counter: Global, amount: int, where: Condition) -> Value:
         text = "mov.b32 $out, 0; $guard atom.global.add.u32 $out, [$counter], $amount;"
@@ -239,6 +242,9 @@ class Hardware(Machine):
 
     def opaque(self, mask: Index) -> Value:
         return self._one * mask
+
+    def keep(self, words: Sequence[Value]) -> None:
+        self.store(Shared(0), words, self._one == 0)
 
     def mma(
         self, dtype: DTypeLike, a: Sequence[Value], b: Sequence[Value], c: Sequence[Value]

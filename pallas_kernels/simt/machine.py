@@ -218,16 +218,16 @@ class Machine(abc.ABC):
         """Waits for every thread of the cluster, and makes their writes visible."""
 
     @abc.abstractmethod
-    def init_barrier(self, barrier: Shared, where: Condition) -> None:
+    def init_barrier(self, barrier: Shared, where: Condition, arrivals: int = 1) -> None:
         """Makes two words an mbarrier, which counts arriving data. One thread calls it."""
 
     @abc.abstractmethod
     def expect_tx(self, barrier: Shared, words: int, where: Condition) -> None:
-        """Says how many words end the barrier's current phase. One thread calls it, each phase."""
+        """Adds to the words that end the barrier's phase. A phase takes `arrivals` such calls."""
 
     @abc.abstractmethod
     def wait(self, barrier: Shared, phase: Value) -> None:
-        """Waits until all the words of the barrier's `phase`-th phase have arrived."""
+        """Waits for the end of the barrier's `phase`-th phase. It orders only shared memory."""
 
     @abc.abstractmethod
     def st_async(
@@ -240,6 +240,10 @@ class Machine(abc.ABC):
         self, target: Shared, source: Global, words: int, barrier: Shared, where: Condition
     ) -> None:
         """Starts a copy of a multiple of four words, counted by `barrier`. Needs `BULK_COPY`."""
+
+    @abc.abstractmethod
+    def fence_bulk_copies(self, where: Condition) -> None:
+        """Lets this thread's next bulk copies see what it has waited for in global memory."""
 
     # Any other block. A wait that outlasts `Grid.max_polls` fails the launch.
 
@@ -272,6 +276,14 @@ class Machine(abc.ABC):
         ptxas (12.9 to 13.5 at least) joins the tests of a word's bits into one `R2P` instruction,
         which always writes bit k to predicate k. If the tests of two words are in use at once, it
         may drop one of the first word's, and read the second word's bit in its place.
+        """
+
+    @abc.abstractmethod
+    def keep(self, words: Sequence[Value]) -> None:
+        """A use of some words that does nothing. A loop whose `warpgroup_mma` reads them needs one.
+
+        Without it after the loop, ptxas 13.0 may give their registers to other values as soon as
+        the first step has read them.
         """
 
     def has_bit(self, word: Value, mask: int) -> Value:

@@ -23,6 +23,7 @@ from pallas_kernels.recurrence.planner import fastest, use_planner
 from pallas_kernels.recurrence.schedules import SCHEDULES, TeamSchedule
 from pallas_kernels.target import GPUS, TARGETS
 from tests.kernels.test_elementwise import XS, values_and_slopes
+from tests.kernels.test_schedules import FORCED, planner_for, runs_on
 from tests.loops.helpers import on_kernel
 from tests.loops.test_affine import shared_inputs
 from tests.loops.test_operations import IN_64_BITS, on_the_carry
@@ -185,6 +186,11 @@ def main(name):
         # Weights with no room on chip, and the hints that keep them in L2.
         with use_planner(functools.partial(fastest, kinds=(TeamSchedule,))):
             build("team streaming", *recurrence(jrnn.LSTMCell(1150), 80, dtypes[-1]))
+        for case in FORCED:
+            if "warpgroups" in case and runs_on(target, case):
+                layer, batch, dtype, fields = FORCED[case]
+                with use_planner(planner_for(case, fields)):
+                    build(case, *recurrence(layer, batch, dtype))
         build("training", *training(jrnn.GRUCell(64), dtypes[-1]))
         build("flags", *two_steps_with_flags())
         # Reductions, and products without tensor cores.

@@ -1,7 +1,7 @@
 """Every kernel compiles for every GPU, within its shared memory and with few registers spilled.
 
 Mosaic refuses a kernel that takes more shared memory than the GPU has, and ptxas an instruction
-that it lacks. The machine code is checked for two known faults of ptxas's own.
+that it lacks. The machine code is checked for three known faults of ptxas's own.
 """
 
 import re
@@ -23,6 +23,33 @@ ILLEGAL_DESCRIPTOR = re.compile(r"\bdesc\[UR\d*[13579]\]")
 # This copies the low bits of a word to predicates. See `Machine.opaque`. Where it only restores
 # predicates that were saved, the kernel has a `P2R` too.
 JOINED_BIT_TESTS = re.compile(r"\bR2P\b")
+LOOP = re.compile(r"(?=^(\.L_x_\d+):(.*)BRA[^\n]*\(\1\))", re.MULTILINE | re.DOTALL)
+WEIGHTS_OR_RESULT = re.compile(
+    r"HGMMA\S* R\d+, R(?P<weights>\d+)"
+    r"|\*/\s+(?:@\S+ )?(?!ST|WARPSYNC|HGMMA)(?P<operation>[A-Z]\S*) (?P<result>R\d+)"
+)
+
+
+def lost_weights(report):
+    """The registers that a loop gives to `wgmma` as weights, and only then writes.
+
+    Its second step would multiply by something else. See `Machine.keep`.
+    """
+    lost = set()
+    for kernel in report.split("Compiling entry function"):
+        # A wait's slow path lies after the last exit, and jumps back.
+        for _, body in LOOP.findall(kernel.rpartition("EXIT")[0]):
+            kept, written = set(), set()
+            for weights, operation, result in WEIGHTS_OR_RESULT.findall(body):
+                if weights:
+                    kept |= set(range(int(weights), int(weights) + 4)) - written
+                else:
+                    count = (
+                        4 if ".128" in operation else 2 if re.search("64|WIDE", operation) else 1
+                    )
+                    written |= set(range(int(result[1:]), int(result[1:]) + count))
+            lost |= kept & written
+    return lost
 
 
 @pytest.mark.parametrize("name", GPUS)
@@ -54,3 +81,4 @@ def test_every_kernel_compiles(name):
         assert re.search(r"\bEXIT\b", report), f"{case} has no machine code"
         assert not ILLEGAL_DESCRIPTOR.findall(report), case
         assert "P2R" in report or not JOINED_BIT_TESTS.search(report), case
+        assert "HGMMA" not in report or not lost_weights(report), case

@@ -54,9 +54,20 @@ FORCED = {
     "team of warpgroups": (jrnn.GRUCell(150), 19, "float32", (10, 16, 8, 0, 2, 8)),
     "team of warpgroups in turns": (jrnn.LSTMCell(85), 41, "bfloat16", (6, 24, 8, 0, 1, 4)),
     "team of warpgroups with spare warps": (jrnn.LSTMCell(60), 9, "float16", (4, 8, 8, 0, 2, 8)),
+    "team of warpgroups with pieces": (jrnn.LSTMCell(150), 45, "float32", (5, 40, 8, 0, 1, 8)),
+    "team of warpgroups with split pieces": (
+        jrnn.GRUCell(250, reset_after=False),
+        9,
+        "float32",
+        (8, 8, 8, 0, 2, 8),
+    ),
+    "team of clusters": (jrnn.Bidirectional(jrnn.GRUCell(120)), 7, "bfloat16", (8, 4, 8, 0, 2)),
+    "team of clusters in turns": (jrnn.LSTMCell(60), 21, "float32", (4, 8, 8, 0, 1, 8)),
+    "team of clusters of warpgroups": (jrnn.LSTMCell(250), 30, "float16", (8, 16, 8, 0, 1, 8)),
     "step": (jrnn.Bidirectional(TraceCell(35)), 7, "float32", (2, 3)),
     "step 16-bit": (jrnn.GRUCell(131), 5, "float16", (1, 2)),
 }
+IN_PIECES = {"by_warpgroups": True, "pieces_held": 2}
 # The other fields of some cases' configs.
 NAMED_FIELDS = {
     "thread": {"tile_pairs": 1},
@@ -68,6 +79,11 @@ NAMED_FIELDS = {
     "team of warpgroups": {"team": 1, "streamed": 2, "by_warpgroups": True},
     "team of warpgroups in turns": {"team": 3, "row_sets": 2, "by_warpgroups": True},
     "team of warpgroups with spare warps": {"team": 2, "row_sets": 2, "by_warpgroups": True},
+    "team of warpgroups with pieces": {"team": 1, "streamed": 3, "prefetch": 1, **IN_PIECES},
+    "team of warpgroups with split pieces": {"team": 1, "prefetch": 1, **IN_PIECES},
+    "team of clusters": {"team": 4, "teams_are_clusters": True},
+    "team of clusters in turns": {"team": 2, "row_sets": 2, "teams_are_clusters": True},
+    "team of clusters of warpgroups": {"team": 2, "teams_are_clusters": True, **IN_PIECES},
 }
 
 
@@ -111,7 +127,7 @@ def check(layer, arguments, arrays, **options):
 def runs_on(target, name):
     """Whether a target has what a case of `FORCED` needs."""
     has_clusters = target.max_cluster > 1
-    if "warpgroups" in name:
+    if "warpgroups" in name or "clusters" in name:
         return target.has(Feature.WARPGROUP_MMA)
     has_type = FORCED[name][2] != "bfloat16" or target.multiplies("bfloat16")
     return has_type and (has_clusters or not name.startswith("cluster"))

@@ -7,9 +7,23 @@ are enough.
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+from pallas_kernels.recurrence.codegen.thread_tile import Position
+from pallas_kernels.recurrence.planning.config import Channel, Config
 from pallas_kernels.simt import Machine, Shared, Value
+
+
+class Inbox(NamedTuple):
+    """Where a channel ends in one block: so many `buffers` in shared memory, from `start` on."""
+
+    gpu: Machine
+    config: Config
+    position: Position
+    channel: Channel
+    start: Shared
+    buffers: int
 
 
 class Exchange(abc.ABC):
@@ -46,6 +60,10 @@ class Exchange(abc.ABC):
     def inbox(self, step: Value) -> Shared:
         """The inbox, once it is full. Only the threads that read it need call this."""
         return self._buffer(step)
+
+    def pieces(self, step: Value) -> Iterator[Shared]:
+        """The inbox, piece by piece as it fills. A warp gives one up by asking for the next."""
+        yield self.inbox(step)
 
     def drain(self, step: Value) -> None:  # noqa: B027
         """Lets a block exit although words were posted for a `step` that isn't taken."""

@@ -8,7 +8,7 @@ the batch is its narrow side, of 8 rows.
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pallas_kernels import simt
 from pallas_kernels.recurrence.codegen.arithmetic import Share, total
@@ -17,13 +17,17 @@ from pallas_kernels.recurrence.codegen.thread_tile import Position, ThreadTile
 from pallas_kernels.recurrence.codegen.weights import ThreadWeights, WeightMemory
 from pallas_kernels.recurrence.ir.operations import FLOAT
 from pallas_kernels.recurrence.planning.config import Config
-from pallas_kernels.recurrence.planning.matmul_tiling import PAIRS, MatmulTiling
+from pallas_kernels.recurrence.planning.matmul_tiling import (
+    PAIRS,
+    WARPGROUP_DEPTH,
+    MatmulTiling,
+    Pieces,
+)
 from pallas_kernels.recurrence.planning.problem import ceil_div
 from pallas_kernels.simt import WARP, Machine, Shared, Value, split_index
 
 _CHAINS = 4  # enough independent sums to keep a tensor core busy
 _MOST_KEPT_OPERANDS = 32  # words of a lane
-_WARPGROUP_DEPTH = 8  # fragments that are multiplied at once, and so held in registers
 
 
 class Region(NamedTuple):
@@ -105,6 +109,9 @@ class TensorCoreMatmul:
             return [total(terms) for terms in zip(*pairs, strict=True)]
 
         return list(map(slice_total, wanted))
+
+    def finish(self) -> None:
+        """Called after the last step."""
 
     def _within_tile(self, tile: ThreadTile) -> Value:
         """Where a thread's operands lie among those of their unit tile."""
@@ -213,6 +220,9 @@ class WarpgroupMatmul(TensorCoreMatmul):
     itself. Operands lie as `[tile, four words, row, word]`.
     """
 
+    def finish(self) -> None:
+        self.weights.keep()
+
     def _within_tile(self, tile: ThreadTile) -> Value:
         four, word = split_index(tile.pair * self.tiling.pair_words, 4)
         return (four * self.config.rows + tile.row) * 4 + word
@@ -224,11 +234,34 @@ class WarpgroupMatmul(TensorCoreMatmul):
         inbox = self.operands.inbox(step) + gpu.shuffle(self.split, 0) * self._split_words
         for outer in range(tiling.warp_outer_tiles):
             sums = [simt.float32(0)] * (rows // 2)
-            for inner in range(0, depth, _WARPGROUP_DEPTH):
-                some = list(itertools.islice(fragments, min(_WARPGROUP_DEPTH, depth - inner)))
+            for inner in range(0, depth, WARPGROUP_DEPTH):
+                some = list(itertools.islice(fragments, min(WARPGROUP_DEPTH, depth - inner)))
                 sums = gpu.warpgroup_mma(tiling.product.dtype, some, inbox + 8 * rows * inner, sums)
             for row in range(0, rows, 8):
                 self._post_rows(step, row, {outer: sums[row // 2 : row // 2 + 4]})
+
+
+class PiecewiseMatmul(WarpgroupMatmul):
+    """The same for operands that come in `Pieces`. All of a warp's sums are under way at once."""
+
+    def __init__(self, pieces: Pieces, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.pieces = pieces
+
+    def _multiply(self, step: Value) -> None:
+        gpu, tiling, pieces, rows = self.gpu, self.tiling, self.pieces, self.config.rows
+        outers, depth = range(tiling.warp_outer_tiles), tiling.warp_inner_steps
+        order = [o * depth + inner for steps in pieces.steps for o in outers for inner in steps]
+        fragments = self.weights.in_order(order)
+        own_part = gpu.shuffle(self.split, 0) * (pieces.slot_words // tiling.split_k)
+        sums = [[simt.float32(0)] * (rows // 2) for _ in outers]
+        for steps, piece in zip(pieces.steps, self.operands.exchange.pieces(step), strict=True):
+            for outer in outers:
+                some = list(itertools.islice(fragments, len(steps)))
+                arguments = some, piece + own_part, sums[outer]
+                sums[outer] = gpu.warpgroup_mma(tiling.product.dtype, *arguments)
+        for outer, row in itertools.product(outers, range(0, rows, 8)):
+            self._post_rows(step, row, {outer: sums[outer][row // 2 : row // 2 + 4]})
 
 
 class ExactMatmul(TensorCoreMatmul):

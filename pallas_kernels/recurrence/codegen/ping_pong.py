@@ -67,6 +67,7 @@ class PingPongStage:
         self.waiting.fetch(beat + self.lead)
         if not scattered:
             return cast(Result, before)
+        scattered.send(beat)
         after = meanwhile()
         scattered.receive(beat)
         return after
@@ -77,6 +78,9 @@ class PingPongStage:
     def drain(self, step: Value) -> None:
         if self.number == 0:
             self.stage.exchanges.gathered.inbox(self._beat(step))
+
+    def finish(self) -> None:
+        self.stage.finish()
 
     def _beat(self, step: Value) -> Value:
         return 2 * step + self.number

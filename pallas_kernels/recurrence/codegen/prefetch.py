@@ -43,15 +43,15 @@ class Prefetcher:
         self.step_range, self.buffers, self.leads = step_range, buffers, leads
         starts = itertools.accumulate((slot.words for slot in leads), initial=0)
         self._starts = dict(zip(leads, starts, strict=False))
-        gpu.loop(self.config.prefetch - 1, lambda turn, _: self._fetch(turn), None)
+        gpu.loop(self.config.prefetch, lambda turn, _: self._fetch(turn), None)
 
     def wait(self) -> None:
         """Waits for the next turn's inputs. Call it, and then `refill`, once for each turn."""
-        self.gpu.wait_for_copies(self.config.prefetch - 2)
+        self.gpu.wait_for_copies(self.config.prefetch - 1)
 
     def refill(self, turn: Value) -> None:
-        """Starts to fetch into the places of the turn before this one."""
-        self._fetch(turn + (self.config.prefetch - 1))
+        """Starts to fetch into the places of a turn that has been read."""
+        self._fetch(turn + self.config.prefetch)
 
     def read(self, turn: Value, index: int, slot: Slot) -> Share:
         tile = self.tiles[index]

@@ -122,3 +122,7 @@ class SharedStage:
     def drain(self, step: Value) -> None:
         if self.exchanges.gathered:
             self.exchanges.gathered.drain(step)
+
+    def finish(self) -> None:
+        for matmul in self.matmuls.values():
+            matmul.finish()

@@ -154,13 +154,17 @@ def find_thread_tiles(
     """
     problem = config.problem
     line, pair = split_index(gpu.thread, config.tile_pairs)
-    unit_tile, first_row = split_index(line, config.row_stride)
+    # Such a pass is bound by its loads and stores, so a warp takes longer runs of fewer rows.
+    if problem.backward and config.rows_per_thread > 1:
+        first_row, unit_tile = split_index(line, config.unit_tiles)
+    else:
+        unit_tile, first_row = split_index(line, config.row_stride)
     earlier = position.row_group * config.row_sets + row_set
     group_row = earlier * config.rows
     summed_row = position.weight_set * config.summed_rows + earlier * config.row_stride
 
     def tile(row: Value) -> ThreadTile:
-        exists = (unit_tile < config.unit_tiles) & (row < config.rows)
+        exists = (line < config.unit_tiles * config.row_stride) & (row < config.rows)
         in_batch, present = exists & (group_row + row < problem.batch), all_present or exists
         units = {ROW: Units(0, present, in_batch)}
         for width in problem.widths:

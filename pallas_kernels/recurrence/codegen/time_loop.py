@@ -46,6 +46,9 @@ class StageRunner(Protocol):
     def drain(self, step: Value) -> None:
         """Waits until the block may exit, after operands were sent for a step that isn't taken."""
 
+    def finish(self) -> None:
+        """Called on each stage, after the last step."""
+
 
 class _TileState(NamedTuple):
     """What a tile carries from one step to the next.
@@ -95,6 +98,8 @@ def take_steps(
     for (loop, own), state in zip(pairs, states, strict=True):
         loop.finish(state, active)
         own[0].drain(simt.int32(steps))
+    for stage in stages[0]:
+        stage.finish()
 
 
 class TimeLoop:
@@ -199,7 +204,8 @@ class TimeLoop:
     def _prepare(self, index: int, step: Value, states: list[_TileState]) -> list[_Prepared]:
         """The work while a stage is under way. Reads come first, and writes last."""
         timetable, prefetcher = self.timetable, self.prefetcher
-        ahead = timetable.ahead if index == len(self.kernel.stages) - 1 else []
+        last = index == len(self.kernel.stages) - 1
+        ahead = timetable.ahead if last else []
         if index == 0:
             prefetcher.wait()
         computed = []
@@ -207,7 +213,7 @@ class TimeLoop:
             read = functools.partial(prefetcher.read, step, number)
             now = thread.compute(timetable.during(index), state.values, read)
             computed.append((now, thread.compute(ahead, {}, read)))
-        if index == 0:
+        if last:
             prefetcher.refill(step)
 
         prepared, due = [], timetable.due(index)

@@ -94,6 +94,11 @@ class ThreadWeights:
 
         return map(words, fragments)
 
+    def keep(self) -> None:
+        for fragment in self.fragments:
+            if not isinstance(fragment, Shared | Global):
+                self.gpu.keep(fragment)
+
 
 def _places(
     config: Config, tiling: MatmulTiling, memory: WeightMemory, position: Position, thread: Value

@@ -14,6 +14,7 @@ from pallas_kernels.recurrence.planning.matmul_tiling import (
     PAIRS,
     TILE,
     MatmulTiling,
+    Pieces,
     best_split,
     block_tiles,
     one_way_team,
@@ -49,6 +50,9 @@ class Config:
         streamed: The fragments of a thread's weights that find no room on chip, and are read anew
             for each product.
         by_warpgroups: Whether four warps multiply together, and read their operands only once.
+        pieces_held: If warpgroups multiply their operands as those arrive, the most `Pieces` that
+            an inbox holds.
+        teams_are_clusters: Whether a team's partial sums go straight into its shared memory.
     """
 
     problem: Problem
@@ -64,13 +68,14 @@ class Config:
     row_sets: int = 1
     streamed: int = 0
     by_warpgroups: bool = False
+    pieces_held: int = 0
+    teams_are_clusters: bool = False
 
     def __post_init__(self) -> None:
         if not (
             self.unit_tiles * self.tile_pairs <= self.threads
             and self.split_k <= self.warps - self.idle_warps
             and all(matmul.divides_evenly for matmul in self.matmuls.values())
-            and self.prefetch >= 2
             and self.prefetch.bit_count() == 1
         ):
             raise ValueError(f"The kernels can't follow {self}.")
@@ -178,6 +183,10 @@ class Config:
     def stages(self) -> list["StageTiling"]:
         return [StageTiling(self, shape) for shape in self.problem.stages]
 
+    def stage_of(self, channel: "Channel") -> "StageTiling":
+        [stage] = [each for each in self.stages if channel in (each.gathered, each.scattered)]
+        return stage
+
     @cached_property
     def channels(self) -> list["Channel"]:
         """What travels among the blocks of a group in one step."""
@@ -282,6 +291,13 @@ class StageTiling:
         return Channel(
             words, peers, False, rounded and not reduced, bool(self.gathering), bool(reduced)
         )
+
+    @cached_property
+    def pieces(self) -> Pieces | None:
+        """Only a message that is all one product's operands can come in pieces."""
+        if not self.config.pieces_held or len(self.gathering) != 1 or self.gathered.has_reductions:
+            return None
+        return Pieces(self.gathering[0], self.config.pieces_held)
 
     @cached_property
     def scattered(self) -> Channel:

@@ -12,6 +12,7 @@ from pallas_kernels.simt import WARP, WARPGROUP
 
 TILE = 16
 PAIRS = TILE // 2
+WARPGROUP_DEPTH = 8  # fragments that are multiplied at once, and so held in registers
 
 
 def block_tiles(width: int, blocks: int) -> int:
@@ -138,6 +139,36 @@ class MatmulTiling:
     def partial_words(self) -> int:
         pairs = self.split_k * self.outer_tiles * self.rows * PAIRS
         return pairs * self.partial_dtype.itemsize // 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Pieces:
+    """A product's operands, cut along the sum so that each piece is multiplied as it arrives.
+
+    The inbox then needs room for only a few, and more weights stay on chip. A piece has a *part*
+    for each split of the sum.
+    """
+
+    tiling: MatmulTiling
+    most_held: int
+
+    @cached_property
+    def steps(self) -> list[range]:
+        """For each piece, which of a warp's `mma` instructions along the sum take it."""
+        steps = range(self.tiling.warp_inner_steps)
+        return [steps[start : start + WARPGROUP_DEPTH] for start in steps[::WARPGROUP_DEPTH]]
+
+    @property
+    def held(self) -> int:
+        return min(self.most_held, len(self.steps))
+
+    def part_words(self, steps: int) -> int:
+        return 8 * self.tiling.rows * steps
+
+    @property
+    def slot_words(self) -> int:
+        """The room for one piece."""
+        return self.tiling.split_k * self.part_words(len(self.steps[0]))
 
 
 # The planner compares thousands of configs, which share their tilings.

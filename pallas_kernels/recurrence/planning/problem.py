@@ -159,6 +159,10 @@ class Problem:
     def mixes_units(self) -> bool:
         return self.stages != (StageShape(),)
 
+    @property
+    def has_many_stages(self) -> bool:
+        return len(self.stages) > 2
+
     def uses_tensor_cores(self, product: Product) -> bool:
         """If not, the product is made of float32 multiply-adds."""
         return not product.exact and self.target.multiplies(product.dtype)

@@ -3,13 +3,15 @@
 import abc
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
-from pallas_kernels.recurrence.codegen.exchange import Exchange, LocalExchange
+from pallas_kernels.recurrence.codegen.exchange import Exchange, Inbox, LocalExchange
 from pallas_kernels.recurrence.codegen.matmul import (
     ExactMatmul,
+    PiecewiseMatmul,
     Region,
     TensorCoreMatmul,
     WarpgroupMatmul,
@@ -35,7 +37,7 @@ from pallas_kernels.recurrence.planning.matmul_tiling import (
 from pallas_kernels.recurrence.planning.problem import Problem, ceil_div
 from pallas_kernels.recurrence.schedules import costs
 from pallas_kernels.recurrence.schedules.persistent import PersistentSchedule, Workspace
-from pallas_kernels.simt import Machine, Shared
+from pallas_kernels.simt import Machine
 from pallas_kernels.target import SM_REGISTERS, THREAD_REGISTERS, Target
 
 MOST_ROWS_PER_THREAD = 4
@@ -101,9 +103,8 @@ class BlockGroupSchedule(PersistentSchedule):
         # Blocks that take turns hide each other's waits, and gain more from being small.
         prefetches = (8, 4, 2) if cls(outline)._waves() == 1 else (4, 2)
         # With many stages, a quick exchange is worth more than having all the weights on chip.
-        has_many_stages = len(outline.problem.stages) > 2
         for config in _ways_to_use_warps(outline):
-            ways = cls._placements(config, prefetches, may_stream=has_many_stages)
+            ways = cls._placements(config, prefetches, may_stream=outline.problem.has_many_stages)
             yield from itertools.islice(filter(cls.fits, ways), 1)
 
     @classmethod
@@ -121,12 +122,12 @@ class BlockGroupSchedule(PersistentSchedule):
             yield placed(prefetch)
         streamed = 0  # a first guess falls short if some products leave warps idle
         while may_stream and config.fragments:
-            words = placed(prefetch=2, streamed=max(1, streamed)).memory.words
+            words = placed(prefetches[-1], max(1, streamed)).memory.words
             excess = words - config.problem.target.shared_words
             streamed += len(config.matmuls) + ceil_div(excess, 4 * config.threads)
             if excess <= 0 or streamed > min(config.fragments, _MOST_STREAMED):
                 return
-            yield placed(prefetch=2, streamed=streamed)
+            yield placed(prefetches[-1], streamed)
 
     def fits(self) -> bool:
         config, problem = self.config, self.config.problem
@@ -203,10 +204,14 @@ class BlockGroupSchedule(PersistentSchedule):
     ) -> list[StageRunner]:
         config, memory = self.config, self.memory
 
-        def open_matmul(tiling: MatmulTiling, *regions: Region) -> TensorCoreMatmul:
+        def open_matmul(
+            stage: StageTiling, tiling: MatmulTiling, *regions: Region
+        ) -> TensorCoreMatmul:
             name, rounds = tiling.product.weights, config.problem.uses_tensor_cores(tiling.product)
             on_tensor_cores = WarpgroupMatmul if tiling.by_warpgroups else TensorCoreMatmul
-            kind = on_tensor_cores if rounds else ExactMatmul
+            kind: Any = on_tensor_cores if rounds else ExactMatmul
+            if stage.pieces and tiling.gathers:
+                kind = functools.partial(PiecewiseMatmul, stage.pieces)
             places = WeightMemory(weights[name], memory[name], workspace.streamed[name])
             return kind(gpu, config, tiling, position, places, *regions)
 
@@ -216,7 +221,8 @@ class BlockGroupSchedule(PersistentSchedule):
             for name, channel, words, buffers in zip(*inboxes, strict=True):
                 start = memory[f"{name} {index}"]
                 if words and channel:
-                    yield self._open_channel(gpu, channel, start, buffers, position, workspace)
+                    inbox = Inbox(gpu, config, position, channel, start, buffers)
+                    yield self._open_channel(inbox, workspace)
                 else:
                     yield LocalExchange(gpu, start, words, buffers) if words else None
 
@@ -228,7 +234,7 @@ class BlockGroupSchedule(PersistentSchedule):
                 stage,
                 tiling,
                 Exchanges(*open_exchanges(i, tiling)),
-                open_matmul,
+                functools.partial(open_matmul, tiling),
                 position,
                 weights,
             )
@@ -239,21 +245,14 @@ class BlockGroupSchedule(PersistentSchedule):
         """In the kernel: whatever must come before the first words are posted."""
 
     @abc.abstractmethod
-    def _open_channel(
-        self,
-        gpu: Machine,
-        channel: Channel,
-        inboxes: Shared,
-        buffers: int,
-        position: Position,
-        workspace: Workspace,
-    ) -> Exchange:
+    def _open_channel(self, inbox: Inbox, workspace: Workspace) -> Exchange:
         """In the kernel: the exchange across the block group."""
 
 
 def _inbox_words(stage: StageTiling) -> Exchanges:
     own = stage.own_operand_words, stage.own_partial_words
-    return Exchanges(stage.gathered.words, *own, stage.scattered.words)
+    gathered = stage.pieces.held * stage.pieces.slot_words if stage.pieces else stage.gathered.words
+    return Exchanges(gathered, *own, stage.scattered.words)
 
 
 def _block_counts(problem: Problem, group_sizes: Iterable[int]) -> list[int]:
@@ -296,8 +295,10 @@ def working_registers(config: Config) -> int:
     base, each_row, slices = (76, 20, 18) if problem.backward else (68, 16, 10)
     each_row += 2 * max(0, problem.slices - slices)
     vectors = 2 * max(0, problem.vectors - 4 * (not problem.backward))
-    addresses = 8 * max(0, len(config.channels) + len(config.matmuls) - 2)
+    addresses = 4 * max(0, len(config.channels) + len(config.matmuls) - 2)
     each_row_set = each_row * config.rows_per_thread + vectors
     streaming = 4 * (STREAMED_IN_FLIGHT + 5 * config.by_warpgroups) * (config.streamed > 0)
     base += config.table_registers or _FOLD_REGISTERS * bool(problem.folds)
-    return base + each_row_set * config.row_sets + config.rows // 2 + addresses + streaming
+    at_once = (stage.pieces.tiling.warp_outer_tiles for stage in config.stages if stage.pieces)
+    sums = config.rows // 2 * max(at_once, default=1)
+    return base + each_row_set * config.row_sets + sums + addresses + streaming

@@ -3,9 +3,8 @@
 import functools
 from collections.abc import Sequence
 
-from pallas_kernels.recurrence.codegen.exchange import Exchange, InboxBarriers
+from pallas_kernels.recurrence.codegen.exchange import Exchange, Inbox, InboxBarriers
 from pallas_kernels.recurrence.codegen.stage import Exchanges
-from pallas_kernels.recurrence.codegen.thread_tile import Position
 from pallas_kernels.recurrence.planning.config import Channel, Config, StageTiling
 from pallas_kernels.recurrence.schedules import costs
 from pallas_kernels.recurrence.schedules.block_group import BlockGroupSchedule
@@ -26,22 +25,10 @@ class ClusterSchedule(BlockGroupSchedule):
         return self._grid(self.memory.words, cluster=self.config.blocks)
 
     def _groups_at_once(self) -> int:
-        blocks, target = self.config.blocks, self.config.problem.target
-        if blocks == 2:
-            return super()._groups_at_once()
-        # A cluster lies within one group of SMs, and about a tenth of the SMs are left over.
-        whole, rest = divmod(target.sms * 10 // 11, target.max_cluster)
-        return max(1, whole * (target.max_cluster // blocks) + rest // blocks)
+        return clusters_at_once(self.config.problem.target, self.config.blocks)
 
     def _exchange_nanoseconds(self, channel: Channel) -> float:
-        config = self.config
-        [stage] = [each for each in config.stages if channel in (each.gathered, each.scattered)]
-        slices = sum(len(each.product.inner) for each in stage.gathering)
-        stores = (config.blocks * slices + 2 * channel.has_reductions) * config.rows_per_thread
-        if channel.scatters:
-            stores = sum(map(costs.result_tiles, stage.scattering))
-        counts = {"latency": 1, "block": config.blocks, "store": stores, "word": channel.words}
-        return costs.price(self.name, counts)
+        return cluster_nanoseconds(self.config, channel)
 
     def _buffers(self, stage: StageTiling) -> Exchanges:
         # No barrier stops a warp whose sums are all for other blocks from reading its operands
@@ -55,34 +42,48 @@ class ClusterSchedule(BlockGroupSchedule):
         return super()._regions() | {"barriers": 4 * len(self.config.channels)}
 
     def _prepare_channels(self, gpu: Machine) -> None:
-        count = 2 * len(self.config.channels)
-        gpu.init_barrier(self.memory["barriers"] + 2 * gpu.thread, gpu.thread < count)
-        gpu.sync_cluster()
+        init_cluster_barriers(gpu, self.memory["barriers"], len(self.config.channels))
 
-    def _open_channel(
-        self,
-        gpu: Machine,
-        channel: Channel,
-        inboxes: Shared,
-        buffers: int,
-        position: Position,
-        workspace: Workspace,
-    ) -> Exchange:
-        barriers = self.memory["barriers"] + 4 * self.config.channels.index(channel)
-        return ClusterExchange(gpu, self.config, channel, inboxes, barriers)
+    def _open_channel(self, inbox: Inbox, workspace: Workspace) -> Exchange:
+        barriers = self.memory["barriers"] + 4 * self.config.channels.index(inbox.channel)
+        return ClusterExchange(inbox, barriers)
 
     def _close(self, gpu: Machine) -> None:
         gpu.sync_cluster()
 
 
+def clusters_at_once(target: Target, blocks: int) -> int:
+    """About how many can run with an SM to each block."""
+    if blocks == 2:
+        return target.sms // 2
+    # A cluster lies within one group of SMs, and about a tenth of the SMs are left over.
+    whole, rest = divmod(target.sms * 10 // 11, target.max_cluster)
+    return max(1, whole * (target.max_cluster // blocks) + rest // blocks)
+
+
+def cluster_nanoseconds(config: Config, channel: Channel) -> float:
+    stage = config.stage_of(channel)
+    slices = sum(len(each.product.inner) for each in stage.gathering)
+    stores = (channel.peers * slices + 2 * channel.has_reductions) * config.rows_per_thread
+    if channel.scatters:
+        stores = sum(map(costs.result_tiles, stage.scattering))
+    counts = {"latency": 1, "block": channel.peers, "store": stores, "word": channel.words}
+    return costs.price("cluster", counts)
+
+
+def init_cluster_barriers(gpu: Machine, barriers: Shared, channels: int) -> None:
+    """Each `ClusterExchange` takes four words."""
+    gpu.init_barrier(barriers + 2 * gpu.thread, gpu.thread < 2 * channels)
+    gpu.sync_cluster()
+
+
 class ClusterExchange(Exchange):
     """Each of a block's two inboxes has a barrier, which counts the words that arrive."""
 
-    def __init__(
-        self, gpu: Machine, config: Config, channel: Channel, inboxes: Shared, barriers: Shared
-    ) -> None:
-        super().__init__(gpu, inboxes, channel.words, buffers=2)
-        self.blocks, self.barriers = config.blocks, InboxBarriers(gpu, barriers)
+    def __init__(self, inbox: Inbox, barriers: Shared) -> None:
+        gpu, config, _, channel, start, _ = inbox
+        super().__init__(gpu, start, channel.words, buffers=2)
+        self.blocks, self.barriers = channel.peers, InboxBarriers(gpu, barriers)
         # It must be a thread that can't run ahead: one that multiplies, or else one that reduces.
         self.elected = gpu.thread == (config.threads - 1 if channel.has_products else 0)
 

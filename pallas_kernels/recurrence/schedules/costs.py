@@ -9,7 +9,7 @@ and the speed of their tensor cores.
 from collections.abc import Mapping
 
 from pallas_kernels.recurrence.planning.config import Config, FoldTiling
-from pallas_kernels.recurrence.planning.matmul_tiling import MatmulTiling
+from pallas_kernels.recurrence.planning.matmul_tiling import MatmulTiling, Pieces
 from pallas_kernels.recurrence.planning.problem import FoldShape, ceil_div
 from pallas_kernels.simt import WARP
 from pallas_kernels.target import TARGETS
@@ -24,7 +24,7 @@ _FOLD_OPERATION, _TABLE_WORD = 1.7, 0.04
 _TABLE_LATENCY = 250  # of 16 terms' loads from L2, since a wait for other blocks empties L1
 _GATHER_ACROSS_BLOCKS = 200  # beyond the exchange's own time
 _SHARED_SCHEDULER = 0.75  # of a warp's time in a fold, where other warps hide its waits
-_FRAGMENT_WITHOUT_TEAMS = 3  # more for each that is streamed, as short products hide few loads
+_FRAGMENT_AMONG_STAGES = 5  # more for each that is streamed, as short products hide few loads
 EXACT_SLOWDOWN = 8  # of a float32 matmul without tensor cores
 
 # What each thing costs, in nanoseconds.
@@ -40,6 +40,7 @@ NANOSECONDS = {
     "block: warpgroup's result tile": 1.26,
     "block: warpgroup mma": 4.97,
     "block: warpgroup mma of eight rows": 1.23,
+    "block: warpgroup mma of eight rows beyond 48": 0.9,
     "block: fragment from shared memory": 1.72,
     "block: operand load": 0.768,
     "block: result tile": 2.11,
@@ -70,12 +71,18 @@ NANOSECONDS = {
     "counter scatter: latency": 1130,
     "counter scatter: word": 0.00833,
     "counter scatter: word on all SMs": 0.0992,
-    "team: stage": 648,
-    "team: gathered word": 0.0606,
+    "team: stage": 673,
+    "team: gathered word": 0.0585,
+    "team of a cluster: latency": 70,
+    "team of a cluster: word": 0.111,
+    "pieces: piece": 46.4,
+    "pieces: refill": 472,
+    "pieces: unhidden share": 0.944,
     "step: launches in 16 bits": 4750,
     "step: launches in float32": 5730,
     "step: backward": 479,
-    "step: word multiplied": 3e-06,
+    "step: word multiplied in 16 bits": 3e-06,
+    "step: word multiplied in float32": 3.75e-06,
     "step: weight read": 0.000713,
     "step: word of a unit": 0.001,
 }
@@ -136,7 +143,9 @@ def _streaming_nanoseconds(config: Config) -> float:
         "fragment with no other to hide behind": config.streamed / config.fragments,
         "warpgroup's fragment, for each MB too many": excess * config.by_warpgroups,
     }
-    each = price("streaming", each_fragment) + _FRAGMENT_WITHOUT_TEAMS * (not config.needs_teams)
+    each = (
+        price("streaming", each_fragment) + _FRAGMENT_AMONG_STAGES * config.problem.has_many_stages
+    )
     return price("streaming", {"latency": 1}) + fragments * each
 
 
@@ -152,6 +161,8 @@ def _matmul_nanoseconds(config: Config, tiling: MatmulTiling) -> float:
         counts["warpgroup's result tile"] = tiles
         counts["warpgroup mma"] = turns * tiling.fragments
         counts["warpgroup mma of eight rows"] = turns * tiles * depth
+        beyond = max(0, 1 - 48 / config.rows)
+        counts["warpgroup mma of eight rows beyond 48"] = turns * tiles * depth * beyond
         return price("block", counts)
     counts["operand load"] = warps * ceil_div(tiles, 4) * ceil_div(config.rows, 8) * depth
     if not config.problem.uses_tensor_cores(tiling.product):
@@ -161,6 +172,15 @@ def _matmul_nanoseconds(config: Config, tiling: MatmulTiling) -> float:
     counts |= {"mma": tiles * depth, "mma of another warp": tiles * depth * turns}
     slower = _CYCLE * (config.problem.target.mma_cycles - FITTED_ON.mma_cycles)
     return price("block", counts) + slower * tiles * depth * turns
+
+
+def unhidden_nanoseconds(config: Config, pieces: Pieces, copying: float) -> float:
+    """What it adds to a product that its operands arrive, if copying all of them takes so long."""
+    count, multiplying = len(pieces.steps), _matmul_nanoseconds(config, pieces.tiling)
+    refills = (count - pieces.held) / max(1, pieces.held - 1.5)  # one after another
+    copying = max(copying, price("pieces", {"refill": refills}))
+    counts = {"piece": count, "unhidden share": min(copying, multiplying)}
+    return max(0, copying - multiplying) + price("pieces", counts)
 
 
 def result_tiles(tiling: MatmulTiling) -> int:

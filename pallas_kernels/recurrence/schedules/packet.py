@@ -12,13 +12,12 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import simt
-from pallas_kernels.recurrence.codegen.exchange import Exchange
-from pallas_kernels.recurrence.codegen.thread_tile import Position
+from pallas_kernels.recurrence.codegen.exchange import Exchange, Inbox
 from pallas_kernels.recurrence.planning.config import Channel
 from pallas_kernels.recurrence.schedules import costs
 from pallas_kernels.recurrence.schedules.persistent import Workspace
 from pallas_kernels.recurrence.schedules.through_l2 import L2Exchange, L2Schedule, earlier
-from pallas_kernels.simt import WARP, Machine, Shared, Value
+from pallas_kernels.simt import WARP, Shared, Value
 from pallas_kernels.simt.across_blocks import from_packets, to_packets, turn_tag
 
 _LOADS_IN_FLIGHT = 4  # of one thread, each of two packets
@@ -39,17 +38,9 @@ class PacketSchedule(L2Schedule):
         shape = 1 + self._messages(channels), max(map(packet_words, channels))
         return Workspace(zeroed=jax.ShapeDtypeStruct(shape, jnp.int32))
 
-    def _open_channel(
-        self,
-        gpu: Machine,
-        channel: Channel,
-        inboxes: Shared,
-        buffers: int,
-        position: Position,
-        workspace: Workspace,
-    ) -> Exchange:
-        rows = workspace.zeroed, 1 + self._messages(earlier(channel, self.config.channels))
-        return PacketExchange(gpu, self.config, channel, inboxes, buffers, position, *rows)
+    def _open_channel(self, inbox: Inbox, workspace: Workspace) -> Exchange:
+        before = earlier(inbox.channel, self.config.channels)
+        return PacketExchange(inbox, workspace.zeroed, 1 + self._messages(before))
 
 
 class PacketExchange(L2Exchange):

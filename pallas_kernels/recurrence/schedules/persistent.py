@@ -44,6 +44,7 @@ class Workspace(NamedTuple):
     undefined: Any = None
     zeroed: Any = None
     streamed: Any = None
+    tickets: Any = None
 
 
 class PersistentSchedule(Schedule):

@@ -46,16 +46,17 @@ class StepSchedule(Schedule):
         matrices = problem.weight_sets * problem.heads
         units = matrices * problem.batch * problem.width
         in_16_bits = any(each.dtype != FLOAT for each in problem.products)
+        width = "in 16 bits" if in_16_bits else "in float32"
         launches: dict[str, float] = {
-            "launches in 16 bits" if in_16_bits else "launches in float32": len(problem.stages),
+            f"launches {width}": len(problem.stages),
             "backward": problem.backward,
         }
-        work = {"word multiplied": 0.0, "weight read": 0.0}
+        work = {f"word multiplied {width}": 0.0, "weight read": 0.0}
         for product in problem.products:
             words = matrices * sum(product.inner) * sum(product.outer) * product.dtype.itemsize // 2
             slower = target.mma_cycles / costs.FITTED_ON.mma_cycles
             slower = slower if problem.uses_tensor_cores(product) else costs.EXACT_SLOWDOWN
-            work["word multiplied"] += problem.batch * words * slower
+            work[f"word multiplied {width}"] += problem.batch * words * slower
             work["weight read"] += words
         work["word of a unit"] = units * (6 * len(problem.stages) + problem.input_words)
         fewer_sms = costs.FITTED_ON.sms / target.sms

@@ -128,3 +128,6 @@ class ThreadStage:
 
     def drain(self, step: Value) -> None:
         """Nothing is in flight."""
+
+    def finish(self) -> None:
+        """Nothing is left to do."""

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from pallas_kernels.recurrence.codegen.exchange import Exchange
-from pallas_kernels.recurrence.codegen.thread_tile import Position
+from pallas_kernels.recurrence.codegen.exchange import Exchange, Inbox
 from pallas_kernels.recurrence.planning.config import Channel, Config
 from pallas_kernels.recurrence.schedules import costs
 from pallas_kernels.recurrence.schedules.block_group import BlockGroupSchedule
@@ -62,18 +61,9 @@ class L2Exchange(Exchange):
         circle: Which of the block group's sets of peers has this block.
     """
 
-    def __init__(
-        self,
-        gpu: Machine,
-        config: Config,
-        channel: Channel,
-        inboxes: Shared,
-        buffers: int,
-        position: Position,
-        messages: Buffer,
-        first_row: int,
-    ) -> None:
-        super().__init__(gpu, inboxes, channel.words, buffers)
+    def __init__(self, inbox: Inbox, messages: Buffer, first_row: int) -> None:
+        gpu, config, position, channel, start, buffers = inbox
+        super().__init__(gpu, start, channel.words, buffers)
         self.config, self.channel, self.position = config, channel, position
         self._messages, self._first_row = messages, first_row
         circles = config.blocks // channel.peers

@@ -129,10 +129,10 @@ class Recorder(Machine):
         self._require(self.target.has(Feature.CLUSTERS), "sync_cluster")
         _emit(Threads.sync, None, self._grid.threads * self._grid.cluster, "sync_cluster")
 
-    def init_barrier(self, barrier: Shared, where: Condition) -> None:
+    def init_barrier(self, barrier: Shared, where: Condition, arrivals: int = 1) -> None:
         # Every other use of a barrier is a fault unless this came first.
         self._require(self.target.has(Feature.CLUSTERS), "init_barrier")
-        _emit(Threads.init_barrier, None, _address(barrier), where)
+        _emit(Threads.init_barrier, None, _address(barrier), where, arrivals)
 
     def expect_tx(self, barrier: Shared, words: int, where: Condition) -> None:
         _emit(Threads.expect_tx, None, _address(barrier), words, where)
@@ -153,6 +153,9 @@ class Recorder(Machine):
         addresses = _address(target), _address(source)
         _emit(Threads.bulk_copy, None, *addresses, words, _address(barrier), where)
 
+    def fence_bulk_copies(self, where: Condition) -> None:
+        _emit(Threads.fence_bulk_copies, None, where)
+
     def atomic_add(self, counter: Global, amount: int, where: Condition) -> Value:
         return _emit(Threads.atomic_add, WORD, _address(counter), amount, where)
 
@@ -171,6 +174,9 @@ class Recorder(Machine):
 
     def opaque(self, mask: Index) -> Value:
         return _emit(lambda _, mask: np.int32(mask), WORD, mask)
+
+    def keep(self, words: Sequence[Value]) -> None:
+        """Values are never lost here."""
 
     def mma(
         self, dtype: DTypeLike, a: Sequence[Value], b: Sequence[Value], c: Sequence[Value]

@@ -24,8 +24,8 @@ class SharedState:
         self._queue, self._due = np.zeros((2, words), np.int32)  # of each word's latest copy
         self._finished = np.zeros(words + threads, np.int32)  # batches of each queue
         self._first_thread_queue, self._groups = words, np.zeros(threads, np.int32)
-        self._is_barrier = np.zeros(words, bool)
-        self._expects, self._missing = np.zeros((2, words), np.int32)
+        # A word that is no barrier has no arrivals.
+        self._arrivals, self._expects, self._missing = np.zeros((3, words), np.int32)
 
     def read(self, threads: np.ndarray, words: np.ndarray) -> np.ndarray:
         self._check_arrived(threads, words, "reads")
@@ -56,9 +56,9 @@ class SharedState:
         queues = self._first_thread_queue + threads
         self._finished[queues] = np.maximum(self._finished[queues], self._groups[threads] - pending)
 
-    def init_barrier(self, threads: np.ndarray, words: np.ndarray) -> None:
+    def init_barrier(self, threads: np.ndarray, words: np.ndarray, arrivals: int) -> None:
         self.write(threads, words, np.zeros_like(words))
-        self._is_barrier[words[:, 0]] = True
+        self._arrivals[words[:, 0]] = arrivals
 
     def expect(self, threads: np.ndarray, barriers: np.ndarray, words: int) -> None:
         self._count(threads, barriers, words)
@@ -80,9 +80,8 @@ class SharedState:
         ending, deed = phases == current, "waits for phase {} of a barrier that "
         wrong = ~ending & (phases != current - 1) | (phases < 0)
         forbid(wrong, threads, deed + "is in phase {}", phases, current)
-        forbid(
-            ending & (expects != 1), threads, deed + "had {} calls of expect_tx", phases, expects
-        )
+        miscounted = ending & (expects != self._arrivals[barriers])
+        forbid(miscounted, threads, deed + "had {} calls of expect_tx", phases, expects)
         forbid(ending & (missing > 0), threads, deed + "got {} words too few", phases, missing)
         forbid(ending & (missing < 0), threads, deed + "got {} words too many", phases, -missing)
         self._finished[barriers[ending]] += 1
@@ -95,7 +94,8 @@ class SharedState:
         self.races.release(threads, barriers)
 
     def _check_barriers(self, threads: np.ndarray, barriers: np.ndarray) -> None:
-        wrong = ~self._is_barrier[barriers] | self.races.unseen(threads, barriers[:, None])[:, 0]
+        wrong = self.races.unseen(threads, barriers[:, None])[:, 0]
+        wrong |= self._arrivals[barriers] == 0
         self._forbid(wrong, threads, barriers, "uses {} as a barrier before it knows it to be one")
 
     def _check_arrived(self, threads: np.ndarray, words: np.ndarray, verb: str) -> None:

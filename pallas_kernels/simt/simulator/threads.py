@@ -64,6 +64,7 @@ class Threads:
         self._shared = SharedState(grid)
         self._all = np.arange(grid.blocks * grid.threads, dtype=np.int32)
         self._running = np.ones(len(self._all), bool)
+        self._unfenced = np.zeros(len(self._all), bool)
         self.block, self.thread = np.divmod(self._all, grid.threads)
 
     # Control
@@ -138,9 +139,9 @@ class Threads:
         self._check_together(size, name)
         self._shared.races.synchronize(self._active(), size)
 
-    def init_barrier(self, barrier: Address, where: Vector) -> None:
+    def init_barrier(self, barrier: Address, where: Vector, arrivals: int) -> None:
         threads = self._active(where)
-        self._shared.init_barrier(threads, self._words(threads, barrier, 2))
+        self._shared.init_barrier(threads, self._words(threads, barrier, 2), arrivals)
 
     def expect_tx(self, barrier: Address, words: int, where: Vector) -> None:
         threads = self._active(where)
@@ -166,8 +167,12 @@ class Threads:
     ) -> None:
         threads = self._active(where)
         forbid(_of(threads, words % 4 != 0), threads, f"copies {words} words, not a multiple of 4")
+        forbid(self._unfenced[threads], threads, "starts a bulk copy with no fence since its wait")
         targets, barriers = self._words(threads, target, words), self._words(threads, barrier, 2)
         self._shared.deliver(threads, targets, self._read(threads, source, words), barriers[:, 0])
+
+    def fence_bulk_copies(self, where: Vector) -> None:
+        self._unfenced[self._active(where)] = False
 
     def atomic_add(self, counter: Address, amount: int, where: Vector) -> list[Vector]:
         threads = self._active(where)[::-1]  # blocks needn't start in order
@@ -183,6 +188,7 @@ class Threads:
         threads = self._active(where)
         counts, totals = self._read(threads, counter, 1)[:, 0], _of(threads, total)
         forbid(counts != totals, threads, "waits for a count of {}, and gets {}", totals, counts)
+        self._unfenced[threads] = True
 
     def poll_packets(self, sources: Sequence[Address], tag: Vector) -> list[Vector]:
         self._check_together(WARP, "poll_packets")
