@@ -1,8 +1,8 @@
-"""The folds of a stage: loops over their terms, which all the threads of a block share."""
+"""The folds of a stage: loops over their terms, which many threads share."""
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pallas_kernels import simt
 from pallas_kernels.recurrence.codegen.arithmetic import (
@@ -61,46 +61,72 @@ class SharedFold:
 
     def compute(self, step: Value) -> None:
         """Every thread of the block calls it, once the operands are on their way."""
-        gpu, config, (pairs, _, tasks, _) = self.gpu, self.config, self.tiling
+        gpu, config, tiling = self.gpu, self.config, self.tiling
         inbox = functools.partial(self.gathers.region.inbox, step)
 
-        def take_task(turn: Value | int, _: None) -> None:
-            task = turn * config.threads + gpu.thread
+        def fold(task: Value) -> None:
+            if not (own := self.kept):
+                own = self._part(task, step & config.row_sets - 1)
+                own.load_tables(own.together * 3 // 2)  # before it waits for the operands
             part, row, pair = self._split(task)
+            share = as_pair(own.compute(inbox() + row * self.gathers.row_words))
+            self._post(step, part, row, pair, gpu.pack(share, share[0].dtype))
 
-            def fold() -> None:
-                if not (own := self.kept):
-                    own = self._part(task, step & config.row_sets - 1)
-                    own.load_tables(own.together * 3 // 2)  # before it waits for the operands
-                share = as_pair(own.compute(inbox() + row * self.gathers.row_words))
-                words = gpu.pack(share, share[0].dtype)
-                place = Shared(2 * ((part * config.rows + row) * pairs + pair))
-                for i in range(0, len(words), 2):
-                    self.partials.post(step, None, place + i * tasks, words[i : i + 2])
+        def take(task: Value) -> None:
+            gpu.when(self._is_real(self._split(task)[2]), lambda: fold(task))
 
-            gpu.when((task < tasks) & self._is_real(pair), fold)
+        def pad(task: Value) -> None:
+            line, pair = split_index(task, padding)
+            zeros = [simt.int32(0)] * tiling.fold.result_words
+            self._post(step, *split_index(line, config.rows), tiling.pairs + pair, zeros)
 
-        if tasks <= config.threads:
-            take_task(0, None)
-        else:
-            gpu.loop(ceil_div(tasks, config.threads), take_task, None)
+        self._share_out(tiling.tasks, take)
         inbox()  # a thread with no task must not get ahead of the exchange
+        if tiling.scatters:  # every block waits for a whole inbox
+            padding = tiling.blocks * tiling.own_pairs - tiling.pairs
+            self._share_out(tiling.parts * config.rows * padding, pad)
 
     def receive(self, step: Value, tile: ThreadTile) -> Share:
-        gpu, node, (pairs, parts, tasks, words) = self.gpu, self.node, self.tiling
+        gpu, node, tiling = self.gpu, self.node, self.tiling
         pair = tile.unit_tile * PAIRS + tile.pair if node.width else simt.int32(0)
         row = simt.minimum(tile.row, self.config.rows - 1)
-        first = self.partials.inbox(step) + 2 * (row * pairs + pair)
-        where = (pair < pairs) & self._is_real(pair)
+        first = self.partials.inbox(step) + 2 * (row * tiling.own_pairs + pair)
+        where = (pair < tiling.own_pairs) & self._is_real(pair)
         combine, identity = combiner(gpu, node)
 
         def of_part(part: int) -> Share:
-            starts = range(2 * part * (tasks // parts), words, 2 * tasks)
+            starts = range(2 * part * tiling.rows * tiling.own_pairs, tiling.words, 2 * self._sums)
             loaded = [word for start in starts for word in gpu.load(first + start, 2, where)]
             return gpu.unpack(loaded, identity.dtype)
 
-        sums = [total(side, combine) for side in zip(*map(of_part, range(parts)), strict=True)]
+        sides = zip(*map(of_part, range(tiling.all_parts)), strict=True)
+        sums = [total(side, combine) for side in sides]
         return [x.astype(node.dtype) for x in sums[: 2 if node.width else 1]]
+
+    @property
+    def _sums(self) -> int:
+        """The pairs of partial sums that a block gets."""
+        return self.tiling.words // self.tiling.fold.result_words
+
+    def _share_out(self, tasks: int, take: Callable[[Value], None]) -> None:
+        gpu, threads = self.gpu, self.config.threads
+
+        def take_turn(turn: Value | int, _: None) -> None:
+            task = turn * threads + gpu.thread
+            gpu.when(task < tasks, lambda: take(task))
+
+        if tasks <= threads:
+            take_turn(0, None)
+        else:
+            gpu.loop(ceil_div(tasks, threads), take_turn, None)
+
+    def _post(self, step: Value, part: Value, row: Value, pair: Value, words: list[Value]) -> None:
+        tiling, owner = self.tiling, None
+        if tiling.scatters:
+            owner, pair = split_index(pair, tiling.own_pairs)
+        place = Shared(2 * ((self._of_all(part) * tiling.rows + row) * tiling.own_pairs + pair))
+        for i in range(0, len(words), 2):
+            self.partials.post(step, owner, place + i * self._sums, words[i : i + 2])
 
     def _split(self, task: Value) -> tuple[Value, Value, Value]:
         """A task's part, row and pair. Neighbouring threads should read neighbouring words."""
@@ -116,16 +142,21 @@ class SharedFold:
         row += (position.row_group * config.row_sets + row_set) * config.rows
         row += position.weight_set * config.problem.batch
         tables = Tables(self.gpu, config.problem, self.tables, position, row)
+        unit = 2 * pair if self.tiling.scatters else self._own_unit(pair)
         starts = self.gathers.starts_of(self.node)
-        return FoldPart(self.node, tables, starts, self._unit(pair), part, self.tiling.parts)
+        return FoldPart(self.node, tables, starts, unit, self._of_all(part), self.tiling.all_parts)
 
-    def _unit(self, pair: Value) -> Value:
-        """The first of one of the block's pairs."""
+    def _of_all(self, part: Value) -> Value:
+        """Which of all the blocks' parts one of this block's is."""
+        return self.position.rank * self.tiling.parts + part if self.tiling.scatters else part
+
+    def _own_unit(self, pair: Value) -> Value:
+        """The first of one of the block's own pairs."""
         width = self.node.width
         return 2 * pair + (self.position.rank * self.config.tiles(width) * TILE if width else 0)
 
-    def _is_real(self, pair: Value) -> Value:
-        return self._unit(pair) < max(1, self.node.width)
+    def _is_real(self, pair: Value) -> Value | bool:
+        return self.tiling.scatters or self._own_unit(pair) < max(1, self.node.width)
 
 
 class FoldPart:

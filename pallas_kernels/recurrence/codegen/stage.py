@@ -67,7 +67,7 @@ class SharedStage:
                 node,
                 own,
                 self.gathers,
-                take(exchanges.own_partials, own.words),
+                take(exchanges.scattered if own.scatters else exchanges.own_partials, own.words),
                 position,
                 tables,
             )

@@ -25,6 +25,7 @@ from pallas_kernels.simt import WARP
 
 FRAGMENT_BYTES = 16
 _MOST_FOLD_PARTS = 32
+_MOST_TERMS_A_THREAD = 24  # of a narrow fold. With more, it pays to scatter it.
 _OPERATIONS_A_PART = 2  # what it costs to add one more to a fold's result
 # The most registers that hold the folds' tables, if weights need the others and if they don't
 _KEPT_BESIDE_WEIGHTS, _KEPT_ALONE = 16, 128
@@ -169,13 +170,14 @@ class Config:
         return FRAGMENT_BYTES * self.streamed * self.threads * self.blocks / 1e6
 
     @cached_property
+    def folds(self) -> list["FoldTiling"]:
+        return [each for stage in self.stages for each in stage.folds]
+
+    @cached_property
     def table_registers(self) -> int:
         """Those in which a thread keeps all that its folds read from tables, or 0 if it can't."""
-        pairs = [(fold, FoldTiling.of(fold, self)) for fold in self.problem.folds]
-        words = sum(
-            ceil_div(fold.terms, own.parts) * max(1, fold.table_words) for fold, own in pairs
-        )
-        have_one_turn = self.row_sets == 1 and all(own.tasks <= self.threads for _, own in pairs)
+        words = sum(each.terms * max(1, each.fold.table_words) for each in self.folds)
+        have_one_turn = self.row_sets == 1 and all(x.tasks <= self.threads for x in self.folds)
         most = _KEPT_BESIDE_WEIGHTS if self.problem.products else _KEPT_ALONE
         return words if have_one_turn and words <= most else 0
 
@@ -195,29 +197,63 @@ class Config:
 
 
 class FoldTiling(NamedTuple):
-    """How a block's threads share a fold. Each takes one part of the terms of a pair of units.
+    """How threads share a fold. A *task* is one part of the terms of a pair of units in one row.
+
+    A block takes the tasks of its own units. But few blocks own a narrow result, and they would
+    read all of its tables. So all share its terms instead, and scatter their sums to the owners.
 
     Attributes:
-        pairs: The block's, in each row.
-        tasks: One for each part of each pair of each row.
-        words: Of all the tasks' results.
+        blocks: Those that share each sum.
+        pairs, parts: A block has tasks for so many parts of so many pairs of each row.
+        own_pairs: Those whose sums it gets.
     """
 
+    fold: FoldShape
+    rows: int
+    blocks: int
     pairs: int
     parts: int
-    tasks: int
-    words: int
+    own_pairs: int
 
     @classmethod
-    def of(cls, fold: FoldShape, config: Config) -> "FoldTiling":
-        pairs = max(1, min(PAIRS * config.tiles(fold.width), ceil_div(fold.width, 2)))
-        most = min(_MOST_FOLD_PARTS, config.threads // (config.rows * pairs), fold.terms // 2)
+    def of(cls, fold: FoldShape, config: Config, *, may_scatter: bool) -> "FoldTiling":
+        pairs, own_pairs = max(1, ceil_div(fold.width, 2)), PAIRS * config.tiles(fold.width)
+        is_narrow = fold.width > 0 and 2 * ceil_div(pairs, own_pairs) <= config.blocks
+        is_long = config.rows * own_pairs * fold.terms > _MOST_TERMS_A_THREAD * config.threads
+        blocks = config.blocks
+        if not (may_scatter and is_narrow and is_long and blocks <= fold.terms // 2):
+            blocks = 1
+            pairs = own_pairs = max(1, min(own_pairs, pairs))
+        terms = fold.terms // blocks
+        most = min(_MOST_FOLD_PARTS // blocks, config.threads // (config.rows * pairs), terms // 2)
         parts = min(
             range(1, max(1, most) + 1),
-            key=lambda n: ceil_div(fold.terms, n) * fold.operations + _OPERATIONS_A_PART * n,
+            key=lambda n: ceil_div(terms, n) * fold.operations + _OPERATIONS_A_PART * n * blocks,
         )
-        tasks = parts * config.rows * pairs
-        return cls(pairs, parts, tasks, tasks * fold.result_words)
+        return cls(fold, config.rows, blocks, pairs, parts, own_pairs)
+
+    @property
+    def scatters(self) -> bool:
+        return self.blocks > 1
+
+    @property
+    def tasks(self) -> int:
+        """Those of a block."""
+        return self.parts * self.rows * self.pairs
+
+    @property
+    def all_parts(self) -> int:
+        return self.blocks * self.parts
+
+    @property
+    def terms(self) -> int:
+        """The most that a task has."""
+        return ceil_div(self.fold.terms, self.all_parts)
+
+    @property
+    def words(self) -> int:
+        """Of the partial sums that a block gets."""
+        return self.all_parts * self.rows * self.own_pairs * self.fold.result_words
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -246,8 +282,8 @@ class StageTiling:
     """A stage's inboxes in shared memory.
 
     `gathered` has the operands of the products that gather, then the reductions, and then the
-    gathers' slices. `scattered` has the partial sums of the products that scatter. The other
-    operands and sums stay in the block, as do the parts of its folds.
+    gathers' slices. `scattered` has the partial sums of the products or the folds that scatter.
+    The other operands and sums stay in the block.
     """
 
     config: Config = dataclasses.field(repr=False)
@@ -301,6 +337,8 @@ class StageTiling:
 
     @cached_property
     def scattered(self) -> Channel:
+        if words := sum(each.words for each in self.folds if each.scatters):
+            return Channel(words, self.config.blocks, True, False, True, False)
         words = sum(each.partial_words for each in self.scattering)
         peers = self.scattering[0].team if self.scattering else 1
         spare_bit = all(m.partial_dtype == FLOAT and not m.product.exact for m in self.scattering)
@@ -313,11 +351,13 @@ class StageTiling:
     @property
     def own_partial_words(self) -> int:
         products = sum(each.partial_words for each in self.matmuls if not each.scatters)
-        return products + sum(each.words for each in self.folds)
+        return products + sum(each.words for each in self.folds if not each.scatters)
 
     @cached_property
     def folds(self) -> list[FoldTiling]:
-        return [FoldTiling.of(each, self.config) for each in self.shape.folds]
+        """Only where no product or team has other peers to scatter to may a fold scatter."""
+        is_free = not self.shape.products and not self.config.needs_teams
+        return [FoldTiling.of(x, self.config, may_scatter=is_free) for x in self.shape.folds]
 
     @property
     def matmuls(self) -> list[MatmulTiling]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pallas_kernels.recurrence.codegen.exchange import Exchange, Inbox, InboxBarriers
 from pallas_kernels.recurrence.codegen.stage import Exchanges
 from pallas_kernels.recurrence.planning.config import Channel, Config, StageTiling
+from pallas_kernels.recurrence.planning.problem import ceil_div
 from pallas_kernels.recurrence.schedules import costs
 from pallas_kernels.recurrence.schedules.block_group import BlockGroupSchedule
 from pallas_kernels.recurrence.schedules.persistent import Workspace
@@ -67,6 +68,9 @@ def cluster_nanoseconds(config: Config, channel: Channel) -> float:
     stores = (channel.peers * slices + 2 * channel.has_reductions) * config.rows_per_thread
     if channel.scatters:
         stores = sum(map(costs.result_tiles, stage.scattering))
+        stores += sum(
+            each.scatters * ceil_div(each.words, 2 * config.threads) for each in stage.folds
+        )
     counts = {"latency": 1, "block": channel.peers, "store": stores, "word": channel.words}
     return costs.price("cluster", counts)
 

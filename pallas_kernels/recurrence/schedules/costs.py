@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from pallas_kernels.recurrence.planning.config import Config, FoldTiling
 from pallas_kernels.recurrence.planning.matmul_tiling import MatmulTiling, Pieces
-from pallas_kernels.recurrence.planning.problem import FoldShape, ceil_div
+from pallas_kernels.recurrence.planning.problem import ceil_div
 from pallas_kernels.simt import WARP
 from pallas_kernels.target import TARGETS
 
@@ -110,17 +110,16 @@ def block_nanoseconds(config: Config) -> float:
         "busy SM": busy_sms(config),
     }
     matmuls = sum(_matmul_nanoseconds(config, each) for each in config.matmuls.values())
-    folds = sum(_fold_nanoseconds(config, each) for each in problem.folds)
+    folds = sum(_fold_nanoseconds(config, each) for each in config.folds)
     gathers = sum(len(stage.gathered) > 0 for stage in problem.stages)
     folds += _GATHER_ACROSS_BLOCKS * gathers * (config.blocks > 1)
     return price("block", counts) + matmuls + folds + _streaming_nanoseconds(config)
 
 
-def _fold_nanoseconds(config: Config, fold: FoldShape) -> float:
-    tiling = FoldTiling.of(fold, config)
+def _fold_nanoseconds(config: Config, tiling: FoldTiling) -> float:
+    fold, terms = tiling.fold, tiling.terms
     turns = max(1, _SHARED_SCHEDULER * ceil_div(tiling.tasks, WARP * _SCHEDULERS))
-    terms = ceil_div(fold.terms, tiling.parts)
-    sums = price("block", {"partial sum": config.rows_per_thread * tiling.parts})
+    sums = price("block", {"partial sum": config.rows_per_thread * tiling.all_parts})
     words = 0 if config.table_registers else tiling.tasks * terms * fold.table_words
     sums += _TABLE_LATENCY * ceil_div(terms, 16) * (words > 0 and config.blocks > 1)
     return sums + _FOLD_OPERATION * turns * terms * fold.operations + _TABLE_WORD * words
