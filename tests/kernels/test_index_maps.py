@@ -9,6 +9,7 @@ import pytest
 
 from pallas_kernels.recurrence import trace_step
 from pallas_kernels.recurrence.frontend.lower import lower
+from pallas_kernels.recurrence.ir.gather_indices import GatherIndices
 from pallas_kernels.recurrence.ir.index_maps import (
     NotAffineError,
     compose,
@@ -17,7 +18,6 @@ from pallas_kernels.recurrence.ir.index_maps import (
     run,
     strided,
 )
-from pallas_kernels.recurrence.passes.slices import GatherIndices
 
 SHAPES = [(24,), (4, 6), (6, 4), (2, 3, 4), (2, 12), (3, 8), (2, 2, 6)]
 

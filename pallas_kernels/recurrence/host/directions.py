@@ -23,10 +23,10 @@ from pallas_kernels.recurrence.host.columns import (
 )
 from pallas_kernels.recurrence.host.matrices import arrange_matrix
 from pallas_kernels.recurrence.host.rows import row_shape
+from pallas_kernels.recurrence.ir.gather_indices import GatherIndices
 from pallas_kernels.recurrence.ir.operations import INTEGER, Numbers, Product, Table, storage_type
 from pallas_kernels.recurrence.ir.program import Port, fresh_name, operand_name
 from pallas_kernels.recurrence.passes.masks import FLAGS, REAL, RESET
-from pallas_kernels.recurrence.passes.slices import GatherIndices
 from pallas_kernels.recurrence.planning.kernel import Kernel
 
 

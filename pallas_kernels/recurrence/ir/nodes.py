@@ -196,3 +196,12 @@ def squared(node: Node) -> Node | None:
         or (node.operation == "mul" and node.operands[0] is node.operands[1])
     )
     return node.operands[0] if squares else None
+
+
+def block_shape(matmul: Node) -> tuple[int, ...]:
+    """The entries that go into one block of a matmul, and those that come out."""
+    return matmul.operands[1].shape[-2:][:: -1 if matmul.parameter.transposed else 1]
+
+
+def block_count(matmul: Node) -> int:
+    return matmul.size // block_shape(matmul)[1]

@@ -16,10 +16,18 @@ from pallas_kernels.recurrence.ir.index_maps import (
     run,
     strided,
 )
-from pallas_kernels.recurrence.ir.nodes import Node, make_node, place, view, with_operands
+from pallas_kernels.recurrence.ir.nodes import (
+    Node,
+    block_count,
+    block_shape,
+    make_node,
+    place,
+    view,
+    with_operands,
+)
 from pallas_kernels.recurrence.ir.operations import FLOAT, Load, NotFusableError, Numbers
 from pallas_kernels.recurrence.ir.program import INPUTS, OUTPUTS, Port, Program
-from pallas_kernels.recurrence.passes.slices import block_count, block_shape, cut_into_slices
+from pallas_kernels.recurrence.passes.slices import cut_into_slices
 
 MAX_BLOCKS = 16
 
