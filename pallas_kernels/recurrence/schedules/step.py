@@ -9,14 +9,16 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from pallas_kernels.recurrence.codegen.launches import STEP, Launch, plan_launches, stage_ports
 from pallas_kernels.recurrence.codegen.step_range import StepRange
 from pallas_kernels.recurrence.codegen.thread_tile import find_position, find_thread_tiles
 from pallas_kernels.recurrence.codegen.values import Memory
+from pallas_kernels.recurrence.host.large_products import Sums, padded, round_up, stored
 from pallas_kernels.recurrence.ir.nodes import Node
-from pallas_kernels.recurrence.ir.operations import FLOAT
+from pallas_kernels.recurrence.ir.operations import FLOAT, Product
 from pallas_kernels.recurrence.planning.config import Config
 from pallas_kernels.recurrence.planning.kernel import Kernel, Stage
 from pallas_kernels.recurrence.planning.problem import Problem, ceil_div
@@ -72,22 +74,39 @@ class StepSchedule(Schedule):
         kept |= {name: jnp.empty(each.shape, each.dtype) for name, each in undefined.items()}
         totals = self._types(kernel, kernel.totals, config.summed_rows)
         kept |= {name: jnp.zeros(each.shape, each.dtype) for name, each in totals.items()}
-        weights = {name: lax.collapse(array, 0, 2) for name, array in call.weights.items()}
-        for product in config.problem.products:  # TF32 is fastest along both operands' last axes
-            if not product.transposed:
-                weights[product.weights] = weights[product.weights].mT
+        wanted, weights, matrices = (
+            list(kept),
+            {},
+            config.problem.weight_sets * config.problem.heads,
+        )
+        for product in config.problem.products:
+            own = _arrange(product, lax.collapse(call.weights[product.weights], 0, 2), batch)
+            # The steps outside XLA's loop then share its copy. With no loop, XLA may need none.
+            weights[product.weights] = stored(own) if call.steps > _UNROLL else own
+            # Every step's operand is written into one array, whose padding stays zero.
+            shape = matrices, batch, len(own) // matrices * own.shape[-1]
+            kept[_operand_name(product)] = jnp.zeros(shape, product.dtype)
 
         def run(planned: Launch, given: Arrays, kept: Arrays) -> tuple[Arrays, Arrays]:
+            operands = {
+                port.name: _operand_name(node.parameter)
+                for node, port, _ in stage_ports(kernel, planned.stage)
+                if node.operation == "product"
+            }
+
             def body(gpu: Machine, inputs: Any, handed: Any, kept: Any) -> None:
                 overwritable = {old: kept[new] for new, old in in_place.items()}
                 tiles = find_thread_tiles(gpu, config, find_position(config, gpu.block))
                 step_range = StepRange(tiles[0], call.descending, call.steps)
-                planned.run(gpu, tiles, step_range, Memory(inputs | overwritable, handed | kept))
+                written = handed | kept | {port: kept[name] for port, name in operands.items()}
+                planned.run(gpu, tiles, step_range, Memory(inputs | overwritable, written))
 
-            handed = self._types(kernel, planned.hands_over, batch)
+            ports = [port for port in planned.hands_over if port.name not in operands]
+            handed = self._types(kernel, ports, batch)
             handed[STEP] = jax.ShapeDtypeStruct((1,), jnp.int32)
             inputs = {**read, **given}
             handed, kept = launch(body, self.grid, inputs=inputs, outputs=handed, updated=kept)
+            handed |= {port: kept[name] for port, name in operands.items()}
             return _run_stage(kernel, planned.stage, handed, weights), kept
 
         first, *others = plan_launches(kernel)
@@ -98,7 +117,40 @@ class StepSchedule(Schedule):
                 state = run(planned, *state)
             return state
 
-        return lax.fori_loop(0, call.steps, take_step, run(first, {}, kept), unroll=_UNROLL)[1]
+        _, kept = lax.fori_loop(0, call.steps, take_step, run(first, {}, kept), unroll=_UNROLL)
+        return {name: kept[name] for name in wanted}
+
+
+def _operand_name(product: Product) -> str:
+    return f"factor beside {product.weights}"
+
+
+def _arrange(product: Product, weights: jax.Array, batch: int) -> jax.Array:
+    """The weights as `[matrices · pieces, outer, terms]`, so that no step has to copy them.
+
+    TF32 is fastest along both factors' last axes. The terms are padded as far as XLA would to cut
+    them into pieces. For several matrices they are cut here, or XLA would transpose them too.
+    """
+    weights = weights if product.transposed else weights.mT
+    matrices, outer, inner = weights.shape
+    pieces = Sums(matrices, batch, outer).xla_pieces(inner)
+    if pieces > 1:
+        weights = padded(weights, 2, round_up(inner, pieces * 16 // product.dtype.itemsize))
+    cut = weights.reshape(matrices, outer, pieces if matrices > 1 else 1, -1)
+    return lax.collapse(cut.swapaxes(1, 2), 0, 2)
+
+
+def _multiply(product: Product, x: jax.Array, weights: jax.Array, dtype: np.dtype) -> jax.Array:
+    """`[matrices, B, inner]` times the arranged weights."""
+    pieces = len(weights) // len(x)
+    sums = jnp.einsum(
+        "rbpi,rpoi->rpbo",
+        x.reshape(*x.shape[:2], pieces, -1),
+        weights.reshape(len(x), pieces, *weights.shape[1:]),
+        precision="highest" if product.exact else "default",
+        preferred_element_type=FLOAT if pieces > 1 else dtype,
+    )
+    return sums.sum(axis=1).astype(dtype)
 
 
 def _run_stage(kernel: Kernel, stage: Stage, handed: Arrays, weights: Arrays) -> Arrays:
@@ -107,13 +159,8 @@ def _run_stage(kernel: Kernel, stage: Stage, handed: Arrays, weights: Arrays) ->
     for node, operands, results in stage_ports(kernel, stage):
         x = arrays.pop(operands.name)
         if node.operation == "product":
-            arrays[results.name] = jnp.einsum(
-                "rbi,roi->rbo",
-                x,
-                weights[node.parameter.weights],
-                precision="highest" if node.parameter.exact else "default",
-                preferred_element_type=results.dtype,
-            )
+            product = node.parameter
+            arrays[results.name] = _multiply(product, x, weights[product.weights], results.dtype)
         elif node.operation == "fold":
             arrays[results.name] = x
         elif node.operation == "gather":
