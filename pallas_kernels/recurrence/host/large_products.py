@@ -52,6 +52,8 @@ class Sums:
 
     def xla_pieces(self, terms: int) -> int:
         """XLA's choice, by its prices for Hopper. On other GPUs it is less eager to cut."""
+        if not current_target().has(Feature.TF32):  # it has no Triton there, and cuts nothing
+            return 1
 
         def price(pieces: int) -> float:
             adding = 218_000 + 3.86 * (pieces + 0.5) * self.size if pieces > 1 else 0

@@ -74,11 +74,8 @@ class StepSchedule(Schedule):
         kept |= {name: jnp.empty(each.shape, each.dtype) for name, each in undefined.items()}
         totals = self._types(kernel, kernel.totals, config.summed_rows)
         kept |= {name: jnp.zeros(each.shape, each.dtype) for name, each in totals.items()}
-        wanted, weights, matrices = (
-            list(kept),
-            {},
-            config.problem.weight_sets * config.problem.heads,
-        )
+        wanted, weights = list(kept), {}
+        matrices = config.problem.weight_sets * config.problem.heads
         for product in config.problem.products:
             own = _arrange(product, lax.collapse(call.weights[product.weights], 0, 2), batch)
             # The steps outside XLA's loop then share its copy. With no loop, XLA may need none.
