@@ -109,7 +109,6 @@ def test_the_pieces_foreseen_are_those_that_xla_takes_on_an_h100(sums, terms, pi
         assert all(count >= pieces / 2 for count in sums.cuts(terms, 1))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layer", "dtype"),
     [
@@ -123,14 +122,23 @@ def test_the_step_schedule_cuts_its_products_sums(kernels, layer, dtype):
         check(layer, *random_problem(layer, 60, 9, 3, dtype))
 
 
-def test_partial_sums_are_added_up_for_each_set_of_weights(kernels):
-    shapes = [(1, 6), (3, 5, 4), (70, 130), (5000, 8), (9, 3), (1, 4)]
-    dtypes = ["bfloat16", "float32", "float16", "float32", "float32", "float32"]
+@pytest.mark.parametrize("padding", [0, 0.3])
+def test_partial_sums_are_added_up_for_each_set_of_weights(kernels, padding):
+    shapes = [(1, 1, 6), (3, 5, 4), (70, 26, 5), (5000, 1, 8), (9, 1, 3), (1, 2, 2), (2, 90, 70)]
+    dtypes = ["bfloat16", "float32", "float16", "float32", "float32", "float32", "bfloat16"]
     random = np.random.default_rng(0)
     arrays = [random.integers(-3, 4, (2, *shape)).astype(np.float32) for shape in shapes]
+    rows, columns = (
+        [
+            (random.random(shape[axis]) >= padding) | (np.arange(shape[axis]) == 0)
+            for shape in shapes
+        ]
+        for axis in (1, 2)
+    )
 
     def add(arrays):
-        return add_up(list(map(PartialSums, arrays, map(jax.numpy.dtype, dtypes))))
+        return add_up(list(map(PartialSums, arrays, map(jax.numpy.dtype, dtypes), rows, columns)))
 
-    for found, array, dtype in zip(jax.jit(jax.vmap(add))(arrays), arrays, dtypes, strict=True):
-        np.testing.assert_array_equal(found, array.sum(axis=1).astype(dtype), strict=True)
+    for index, found in enumerate(jax.jit(jax.vmap(add))(arrays)):
+        wanted = arrays[index].sum(axis=1)[:, rows[index]][..., columns[index]]
+        np.testing.assert_array_equal(found, wanted.astype(dtypes[index]), strict=True)

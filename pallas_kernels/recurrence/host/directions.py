@@ -124,7 +124,9 @@ class Inputs:
     def split(
         self, array: jax.Array, port: Port, kernel: Kernel, shape: Sequence[int]
     ) -> list[jax.Array]:
+        """`join` undone. The array may have lost its padding."""
         entries, parts = entries_of(port.maps, port.widths, kernel), len(self.directions)
+        entries = entries[entries >= 0] if array.shape[-1] < parts * entries.size else entries
         return [from_columns(part, entries, shape) for part in jnp.split(array, parts, axis=-1)]
 
     def joined_layout(self, port: Port, like: Port, kernel: Kernel) -> tuple[np.ndarray, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pallas_kernels.recurrence.host import large_products
 from pallas_kernels.recurrence.host.ahead import Arrays, Named, stored_type
@@ -47,18 +48,30 @@ class Gradients:
         inputs, kernel = self.inputs, self.kernels.backward
         name, parts, is_final = port.matrix or port.primal, self.found[port.name], not port.sums
         assert name
+        columns = entries_of(port.maps, port.widths, kernel).ravel()
+        real = np.array([True]), np.tile(columns, len(inputs.directions)) >= 0
         if port.matrix and inputs.is_projection(name):
             matmul, operand, _ = inputs.projection(port, kernel)
             if inputs.mask is not None:
                 operand = jnp.where(inputs.mask[..., None], operand, 0)
             parts = large_products.projection_gradient(matmul, operand, parts)
+            real = np.arange(parts.shape[1]) < operand.shape[-1], real[1]
         elif port.matrix:
             operand, heads = self.saved[operand_name(name)], len(inputs.directions) * kernel.heads
             parts = large_products.weight_gradient(inputs.matmuls[name], operand, parts, heads)
             is_final = inputs.blocks(name) == math.prod(inputs.of(name)[0].shape[:-2])
+            rows, columns = self._matrix_entries(port)
+            real = np.tile(rows, heads) >= 0, columns >= 0
         # If the gradient will be rounded to 16 bits anyway, doing that now saves XLA a launch.
         stored = stored_type(inputs.compiled, name) if is_final else None
-        return PartialSums(parts, stored if stored in (jnp.float16, jnp.bfloat16) else parts.dtype)
+        dtype = stored if stored in (jnp.float16, jnp.bfloat16) else parts.dtype
+        return PartialSums(parts.reshape(len(parts), *map(len, real)), dtype, *real)
+
+    def _matrix_entries(self, port: Port) -> list[np.ndarray]:
+        """Which rows and columns of a recurrent matrix the first head's sums are of."""
+        assert port.matrix
+        [left] = [each for each in self.kernels.residuals if each.name == operand_name(port.matrix)]
+        return [entries_of(x.maps, x.widths, self.kernels.backward)[0] for x in (left, port)]
 
     def _of_product(self, port: Port, total: Any) -> dict[str, Arrays]:
         """Each direction's gradient of a matrix, and that of a projection's operand."""
@@ -71,11 +84,11 @@ class Gradients:
             d_result = self.found[port.name]
             d_operand = large_products.operand_gradient(matmul, operand, weights, d_result)
             return {
-                name: inputs.split(total[: operand.shape[-1]], port, kernel, like.shape[-1:]),
+                name: inputs.split(total, port, kernel, like.shape[-1:]),
                 operand_name(name): [d_operand.reshape(inputs.operand(name).shape)],
             }
-        [left] = [each for each in self.kernels.residuals if each.name == operand_name(name)]
-        rows, columns = (entries_of(each.maps, each.widths, kernel)[0] for each in (left, port))
+        rows, columns = (entries[entries >= 0] for entries in self._matrix_entries(port))
+        total = total.reshape(-1, len(rows), len(columns))
         parts, blocks = jnp.split(total, len(inputs.directions)), inputs.blocks(name)
         return {name: [matrix_gradient(x, rows, columns, blocks, like.shape) for x in parts]}
 
@@ -86,7 +99,7 @@ class Gradients:
         if port in kernel.behind:
             parts = self._sum_behind(port)
         else:
-            array = self.found[port.name] if total is None else total.astype(port.dtype)
+            array = self.found[port.name] if total is None else total[0].astype(port.dtype)
             parts = self.inputs.split(array, port, kernel, port.shape)
         leading = parts[0].shape[: parts[0].ndim - len(port.shape)]
         for shape, axes in port.sums:
