@@ -47,7 +47,7 @@ def test_it_checks_each_schedule_that_the_gpu_has(main, kernels, monkeypatch):
     with jrnn.assume_gpu("T4"):
         status, output = main()
     assert (status, output.count("times scan's speed")) == (0, 10), output
-    assert output.count("not used on this GPU") == 1
+    assert output.count("not used on this GPU") == 2
 
 
 @pytest.mark.slow

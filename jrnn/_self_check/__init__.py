@@ -31,6 +31,7 @@ LAYERS = {
     "packet": (256, "float32"),
     "counter": (256, "bfloat16"),
     "team": (512, "bfloat16"),
+    "warpgroup": (256, "bfloat16"),
     "step": (256, "float32"),
 }
 _TOLERANCES = TOLERANCES | {"loss": 1e-3, "path": 0.0}

@@ -168,6 +168,25 @@ def draw_general(seed: int) -> Case:
     return dataclasses.replace(case, cell=cell, steps=min(case.steps, 9))
 
 
+def draw_many_rows(seed: int) -> Case:
+    """A step with one product, and enough rows for several warpgroups."""
+    random, case = np.random.default_rng(seed), draw(seed)
+    units = int(random.choice([19, 44, 64, 131, 250]))
+    cells = [
+        *(kind(units) for kind in (jrnn.ElmanCell, jrnn.GRUCell, jrnn.LSTMCell)),
+        jrnn.LSTMCell(units, peephole=True),
+    ]
+    gated = RandomCell(seed, (units,) * int(random.integers(1, 3)), False, False, kind="gated")
+    return dataclasses.replace(
+        case,
+        cell=gated if seed % 2 else cells[seed // 2 % len(cells)],
+        schedule="warpgroup",
+        products=_TYPES[seed % 3],
+        batch=int(random.choice([1, 33, 70, 129, 200, 330])),
+        steps=min(case.steps, 41),
+    )
+
+
 def draw_in_float64(seed: int) -> Case:
     """One of the other cases, small enough for products that are written out."""
     case = draw_general(seed // 2) if seed % 2 else draw(seed // 2)

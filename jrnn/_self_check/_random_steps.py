@@ -47,8 +47,9 @@ class RandomCell(Cell):
         branches: Whether it may choose by a float's value. Only exact products are sure to leave
             such a choice as it is.
         mixes: Whether units may meet in products, reductions and shifts.
-        kind: "plain"; "general", which also indexes, attends, solves, samples and the like; or
-            "affine", whose step is affine in its state, and which has no count.
+        kind: "plain"; "general", which also indexes, attends, solves, samples and the like;
+            "gated", which has a product of its state even if nothing else mixes; or "affine", whose
+            step is affine in its state, and which has no count.
     """
 
     seed: int
@@ -102,7 +103,8 @@ class _Program:
         for _ in range(self.cell.operations):
             self.values.append(self.draw(self.pick([*self.values[-1:] * 3, *parts, x])))
 
-        drivers = jnp.concatenate([x, parts[0], self.values[-1]], -1) if self.cell.mixes else x
+        feeds_back = self.cell.mixes or self.cell.kind == "gated"
+        drivers = jnp.concatenate([x, parts[0], self.values[-1]], -1) if feeds_back else x
         first = self.product(drivers, widths[0]) + self.of_width(widths[0]) / 2
         first = jnp.where(count & 2 != 0, first, jnp.where(count & 1 != 0, -first, parts[0]))
         changes = [first, *map(self.of_width, widths[1:])]

@@ -11,6 +11,7 @@ from pallas_kernels.simt import program
 from pallas_kernels.simt.grid import Grid
 from pallas_kernels.simt.machine import (
     INTEGER_INSTRUCTIONS,
+    WARPGROUP,
     Condition,
     Global,
     Index,
@@ -141,6 +142,12 @@ class Hardware(Machine):
 
     def sync_block(self) -> None:
         ptx("barrier.sync 0, $threads;", threads=self._grid.threads)
+
+    def take_turn(self, turn: Value, where: Condition) -> None:
+        self._access(f"$guard bar.sync $name, {2 * WARPGROUP};", where=where, name=turn + 1)
+
+    def pass_turn(self, turn: Value, where: Condition) -> None:
+        self._access(f"$guard bar.arrive $name, {2 * WARPGROUP};", where=where, name=turn + 1)
 
     def sync_cluster(self) -> None:
         ptx("barrier.cluster.arrive; barrier.cluster.wait;")
@@ -282,6 +289,9 @@ class Hardware(Machine):
         operands: dict[str, Any] = {f"a{i}": fragment for i, fragment in enumerate(a)}
         operands |= {f"c{i}": term for i, term in enumerate(c)}
         return ptx(text, [FLOAT] * len(c), start=start, **operands)
+
+    def fence_stores(self) -> None:
+        ptx("fence.proxy.async.shared::cta;")
 
     def round_to_tf32(self, words: Sequence[Value]) -> list[Value]:
         mode = "rn" if self.target.has(Feature.TF32_TIES_TO_EVEN) else "rna"

@@ -211,6 +211,17 @@ class Machine(abc.ABC):
     def sync_block(self) -> None:
         """Waits for every thread of the block, and makes their writes visible."""
 
+    @abc.abstractmethod
+    def take_turn(self, turn: Value, where: Condition) -> None:
+        """Has a whole warpgroup wait until another calls `pass_turn`. Turns go from 0 to 14.
+
+        This only steers when warpgroups run. Nothing may rely on it to order memory.
+        """
+
+    @abc.abstractmethod
+    def pass_turn(self, turn: Value, where: Condition) -> None:
+        """Lets the warpgroup go on that takes this turn next. A whole warpgroup calls it."""
+
     # Other blocks of a cluster. All of these need `Feature.CLUSTERS`.
 
     @abc.abstractmethod
@@ -307,9 +318,14 @@ class Machine(abc.ABC):
         """Many `mma` at once, in the four warps of a warpgroup, which read one b together.
 
         `a` has a fragment for every 8 words of the inner axis, and `c` four values for every 8
-        columns. b lies as `[row // 4, column, row % 4]`, and must have come by `bulk_copy`.
-        The warps must be in one copy of `specialized` code. It needs `Feature.WARPGROUP_MMA`.
+        columns. b lies as `[row // 4, column, row % 4]`. It must have come by `bulk_copy`, or have
+        been stored before a `fence_stores`. The warps must be in one copy of `specialized` code.
+        It needs `Feature.WARPGROUP_MMA`.
         """
+
+    @abc.abstractmethod
+    def fence_stores(self) -> None:
+        """Lets `warpgroup_mma` see this thread's stores to shared memory, after a barrier."""
 
     @abc.abstractmethod
     def round_to_tf32(self, words: Sequence[Value]) -> list[Value]:

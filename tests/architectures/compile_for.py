@@ -21,7 +21,7 @@ import jrnn
 from jrnn import _platform
 from pallas_kernels.recurrence.planner import fastest, use_planner
 from pallas_kernels.recurrence.schedules import SCHEDULES, TeamSchedule
-from pallas_kernels.target import GPUS, TARGETS
+from pallas_kernels.target import GPUS, TARGETS, Feature
 from tests.kernels.test_elementwise import XS, values_and_slopes
 from tests.kernels.test_schedules import FORCED, planner_for, runs_on
 from tests.loops.helpers import on_kernel
@@ -37,6 +37,7 @@ SIZES = {
     "packet": (32, 384),
     "counter": (64, 512),
     "team": (128, 1024),
+    "warpgroup": (700, 768),
     "step": (512, 1500),
 }
 # The RTX 3090 has the L4's instructions and shared memory, so their schedules take one type each.
@@ -80,6 +81,11 @@ def absent_device(name):
     jax.devices()  # loads the CUDA plugin
     topology = topologies.get_topology_desc(platform="cuda", target_config=config, topology="1x1x1")
     return topology.devices[0]
+
+
+def schedules_of(target):
+    has = {"cluster": target.max_cluster > 1, "warpgroup": target.has(Feature.WARPGROUP_MMA)}
+    return [kind for kind in SCHEDULES if has.get(kind.name, True)]
 
 
 def count_launches(program):
@@ -176,8 +182,8 @@ def main(name):
 
     with jrnn.assume_gpu(name):
         dtypes = DTYPES.get(name, ["float32", "bfloat16"])
-        for kind in SCHEDULES:
-            for dtype in dtypes if kind.name != "cluster" or target.max_cluster > 1 else []:
+        for kind in schedules_of(target):
+            for dtype in dtypes:
                 batch, hidden = SIZES[kind.name]
                 cell, steps = (jrnn.MinGRUCell, 300) if kind.name == "chunk" else (jrnn.LSTMCell, 5)
                 with use_planner(functools.partial(fastest, kinds=(kind,))):

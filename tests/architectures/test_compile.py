@@ -10,8 +10,8 @@ import sys
 
 import pytest
 
-from pallas_kernels.recurrence.schedules import SCHEDULES
 from pallas_kernels.target import GPUS, TARGETS
+from tests.architectures.compile_for import schedules_of
 from tests.docs.samples import ROOT
 
 # Of one thread. The lattice for the longest rows of labels gives up speed to fit at all.
@@ -59,11 +59,8 @@ def test_every_kernel_compiles(name):
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
 
     reports = dict(part.split("\n", 1) for part in result.stdout.split("case ")[1:])
-    schedules = {kind.name for kind in SCHEDULES}
-    if TARGETS[name].max_cluster == 1:
-        schedules.remove("cluster")
     assert {case.split()[0] for case in reports} == {
-        *schedules,
+        *(kind.name for kind in schedules_of(TARGETS[name])),
         "ctc",
         "flags",
         "gate",

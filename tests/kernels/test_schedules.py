@@ -64,6 +64,8 @@ FORCED = {
     "team of clusters": (jrnn.Bidirectional(jrnn.GRUCell(120)), 7, "bfloat16", (8, 4, 8, 0, 2)),
     "team of clusters in turns": (jrnn.LSTMCell(60), 21, "float32", (4, 8, 8, 0, 1, 8)),
     "team of clusters of warpgroups": (jrnn.LSTMCell(250), 30, "float16", (8, 16, 8, 0, 1, 8)),
+    "warpgroup": (jrnn.LSTMCell(60), 70, "bfloat16", (4, 64)),
+    "warpgroup in teams": (jrnn.Bidirectional(jrnn.GRUCell(107)), 131, "float32", (8, 64)),
     "step": (jrnn.Bidirectional(TraceCell(35)), 7, "float32", (2, 3)),
     "step 16-bit": (jrnn.GRUCell(131), 5, "float16", (1, 2)),
 }
@@ -84,6 +86,8 @@ NAMED_FIELDS = {
     "team of clusters": {"team": 4, "teams_are_clusters": True},
     "team of clusters in turns": {"team": 2, "row_sets": 2, "teams_are_clusters": True},
     "team of clusters of warpgroups": {"team": 2, "teams_are_clusters": True, **IN_PIECES},
+    "warpgroup": {"team": 1, "row_sets": 2},
+    "warpgroup in teams": {"team": 2, "row_sets": 2},
 }
 
 
@@ -127,7 +131,7 @@ def check(layer, arguments, arrays, **options):
 def runs_on(target, name):
     """Whether a target has what a case of `FORCED` needs."""
     has_clusters = target.max_cluster > 1
-    if "warpgroups" in name or "clusters" in name:
+    if "warpgroup" in name or "clusters" in name:
         return target.has(Feature.WARPGROUP_MMA)
     has_type = FORCED[name][2] != "bfloat16" or target.multiplies("bfloat16")
     return has_type and (has_clusters or not name.startswith("cluster"))
@@ -182,7 +186,15 @@ def test_each_schedule_equals_scan_with_other_instructions(kernels, gpu, name):
         "block",
         *(
             pytest.param(name, marks=pytest.mark.slow)
-            for name in ("thread", "cluster", "packet", "counter", "team in turns", "step")
+            for name in (
+                "thread",
+                "cluster",
+                "packet",
+                "counter",
+                "team in turns",
+                "warpgroup",
+                "step",
+            )
         ),
     ],
 )

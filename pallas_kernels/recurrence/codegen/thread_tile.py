@@ -107,14 +107,22 @@ class ThreadTile:
     def store(
         self, buffers: Buffers, slot: Slot, row: Value, share: Share, where: Value | bool = True
     ) -> None:
-        width, dtype = slot.width, slot.port.dtype
-        where = self.units[width].stored & where
-        if width == ROW:  # every thread of the row has it
-            where &= (self.position.rank == 0) & (self.unit_tile == 0) & (self.pair == 0)
-        columns = padded_width(width, self.config.problem.alignment)
-        pair = self.without_padding(share, width, columns)[:columns]
-        words = self.gpu.pack([simt.int32(x) if x.dtype == BOOL else x for x in pair], dtype)
+        where = self.units[slot.width].stored & where
+        if slot.width == ROW:
+            where &= self.leads_its_row
+        words = self.encode(slot, share)
         self.gpu.store(self.address(buffers, slot, row), words, where)
+
+    @property
+    def leads_its_row(self) -> Value:
+        """Whether it is the one to store a number that every tile of the row has."""
+        return (self.position.rank == 0) & (self.unit_tile == 0) & (self.pair == 0)
+
+    def encode(self, slot: Slot, share: Share) -> list[Value]:
+        columns = padded_width(slot.width, self.config.problem.alignment)
+        pair = self.without_padding(share, slot.width, columns)[:columns]
+        numbers = [simt.int32(x) if x.dtype == BOOL else x for x in pair]
+        return self.gpu.pack(numbers, slot.port.dtype)
 
     def real(self, share: Share, width: int) -> Share:
         """Its part of a slice, with zeros for the units and the rows that don't exist."""

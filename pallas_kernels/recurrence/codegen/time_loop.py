@@ -147,14 +147,8 @@ class TimeLoop:
             thread.store_carries([state.values[node] for node in nodes_of(self.kernel.carries)])
         ThreadProgram.store_totals(self.threads, self.totals, totals)
         if self.step_range.skips:
-            self.gpu.when(active, self._write_zeros_at_skipped_steps)
-
-    def _write_zeros_at_skipped_steps(self) -> None:
-        def write(index: Value, _: None) -> None:
-            for thread, slot in itertools.product(self.threads, slots(self.kernel.results)):
-                thread.write(slot, self.step_range.skipped_row(thread.tile, index), zeros(slot))
-
-        self.gpu.loop(self.step_range.length - self.step_range.steps, write, None)
+            fill = functools.partial(write_zeros_at_skipped_steps, self.threads, self.step_range)
+            self.gpu.when(active, fill)
 
     def _if_active(self, active: Condition, for_tiles: Callable[[], list[Result]]) -> list[Result]:
         """In code of their own, the warps that have no tiles have no states either."""
@@ -168,7 +162,7 @@ class TimeLoop:
         kept = nodes_of(self.kernel.carries) + self.timetable.still_needed(
             values, sent=1, written=0
         )
-        return _only(values, kept), stage.send(step, thread.tile, values)
+        return only(values, kept), stage.send(step, thread.tile, values)
 
     def take_stage(
         self,
@@ -192,7 +186,7 @@ class TimeLoop:
                 late = [thread.share(values, slot) for slot in self.late]
                 return *self._begin(stages[0], step + 1, thread, start), late
             needed = timetable.still_needed(values, sent=index + 2, written=index + 1)
-            new = _only(values, (node for node in needed if node not in known[number]))
+            new = only(values, (node for node in needed if node not in known[number]))
             return new, stages[index + 1].send(step, thread.tile, values), []
 
         taken = self._if_active(active, lambda: list(map(go_on, range(len(states)))))
@@ -223,8 +217,8 @@ class TimeLoop:
                 totals = self._write(thread, step - 1, self.late, state.late, totals, step > 0)
             totals = self._write(thread, step, due, [now[slot.node] for slot in due], totals)
             needed = timetable.still_needed(now, sent=index + 1, written=index + 1)
-            new = _only(now, (node for node in needed if node not in state.values))
-            kept = _only(early, timetable.still_needed(early, sent=0, written=0))
+            new = only(now, (node for node in needed if node not in state.values))
+            kept = only(early, timetable.still_needed(early, sent=0, written=0))
             prepared.append(_Prepared(new, kept, totals))
         return prepared
 
@@ -247,6 +241,14 @@ class TimeLoop:
         ]
 
 
-def _only(values: Values, nodes: Iterable[Node]) -> Values:
+def write_zeros_at_skipped_steps(threads: Sequence[ThreadProgram], step_range: StepRange) -> None:
+    def write(index: Value, _: None) -> None:
+        for thread, slot in itertools.product(threads, slots(threads[0].kernel.results)):
+            thread.write(slot, step_range.skipped_row(thread.tile, index), zeros(slot))
+
+    threads[0].gpu.loop(step_range.length - step_range.steps, write, None)
+
+
+def only(values: Values, nodes: Iterable[Node]) -> Values:
     """A pytree, though nodes can't be sorted."""
     return OrderedDict((node, values[node]) for node in nodes)

@@ -55,7 +55,7 @@ class WeightTiles:
         self._outer = functools.cache(self._find_outer)
         self._inner = functools.cache(self._find_inner)
 
-    def load(self, outer: int, inner: int) -> list[list[Value]]:
+    def load(self, outer: int, inner: Value | int) -> list[list[Value]]:
         """The fragments of the warp's `outer`-th and `inner`-th tile: one for each `mma`."""
         read = self._along_inner if self.tiling.product.transposed else self._along_outer
         by_outer_unit = read(self._outer(outer), self._inner(inner))
@@ -107,7 +107,7 @@ class WeightTiles:
         owner = self.team * tiling.team + member
         return self._find(tiling.product.outer, own, owner, owners=1).skipping(2 * self.g)
 
-    def _find_inner(self, number: int) -> _Units:
+    def _find_inner(self, number: Value | int) -> _Units:
         """A block's inner tiles are, for each slice, those of one member of every team."""
         tiling = self.tiling
         tile = simt.int32(number)

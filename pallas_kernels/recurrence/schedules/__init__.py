@@ -9,6 +9,7 @@ from pallas_kernels.recurrence.schedules.packet import PacketSchedule
 from pallas_kernels.recurrence.schedules.step import StepSchedule
 from pallas_kernels.recurrence.schedules.team import TeamSchedule
 from pallas_kernels.recurrence.schedules.thread import ThreadSchedule
+from pallas_kernels.recurrence.schedules.warpgroup import WarpgroupSchedule
 
 SCHEDULES: tuple[type[Schedule], ...] = (
     ThreadSchedule,
@@ -18,6 +19,7 @@ SCHEDULES: tuple[type[Schedule], ...] = (
     PacketSchedule,
     CounterSchedule,
     TeamSchedule,
+    WarpgroupSchedule,
     StepSchedule,
 )
 
@@ -32,4 +34,5 @@ __all__ = [
     "StepSchedule",
     "TeamSchedule",
     "ThreadSchedule",
+    "WarpgroupSchedule",
 ]

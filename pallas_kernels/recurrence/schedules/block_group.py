@@ -36,7 +36,7 @@ from pallas_kernels.recurrence.planning.matmul_tiling import (
 )
 from pallas_kernels.recurrence.planning.problem import Problem, ceil_div
 from pallas_kernels.recurrence.schedules import costs
-from pallas_kernels.recurrence.schedules.persistent import PersistentSchedule, Workspace
+from pallas_kernels.recurrence.schedules.persistent import StagedSchedule, Workspace
 from pallas_kernels.simt import Machine
 from pallas_kernels.target import SM_REGISTERS, THREAD_REGISTERS, Target
 
@@ -50,7 +50,7 @@ _ROWS = (1, 2, 4, 6, 8, 10, 12, 16, 24, 32)
 _WARPS = ((4, 0), (8, 0), (8, 4))  # in all, and idle in the matmul
 
 
-class BlockGroupSchedule(PersistentSchedule):
+class BlockGroupSchedule(StagedSchedule):
     """A subclass says how large a block group may be, and how its blocks exchange data."""
 
     # What is left of a block group's time when it shares its SMs with another.

@@ -48,10 +48,7 @@ class Workspace(NamedTuple):
 
 
 class PersistentSchedule(Schedule):
-    """The schedules that launch once. They differ in how they run a stage."""
-
-    # Whether a thread runs the stages by itself, and so never waits for another.
-    threads_work_alone = False
+    """The schedules that launch once."""
 
     @cached_property
     def memory(self) -> SharedMemory:
@@ -68,19 +65,14 @@ class PersistentSchedule(Schedule):
             (read, weights), (written, own), (overwritable, zeroed) = inputs, outputs, updated
             written |= {new: overwritable[old] for new, old in in_place.items()}
             memory = Memory(*map(layout.mark, (read | overwritable, written)))
-            run = functools.partial(
-                self._run, gpu, call, memory, weights, own._replace(zeroed=zeroed)
-            )
-            # Where no thread waits for another, a warp without tiles would only take others' turns.
-            warps = ceil_div(config.unit_threads, WARP) if self.threads_work_alone else config.warps
-            gpu.when(warps == config.warps or gpu.thread < warps * WARP, run)
+            self._run(gpu, call, memory, weights, own._replace(zeroed=zeroed))
 
         layout = self._layout(call)
         read = layout.arrange(call.arrays)
         overwritable = {name: read.pop(name) for name in in_place.values()}
         written = jax.eval_shape(layout.arrange, self._new_results(call))
         written |= self._types(kernel, kernel.carries, config.problem.batch)
-        written |= self._types(kernel, kernel.totals, config.summed_rows)
+        written |= self._types(kernel, kernel.totals, self._summed_rows)
         workspace, exchanges = self._workspace(), call.steps * len(kernel.stages) * config.row_sets
         (results, _), (overwritable, _) = launch(
             body,
@@ -91,10 +83,47 @@ class PersistentSchedule(Schedule):
         )
         return layout.restore(results | {new: overwritable[old] for new, old in in_place.items()})
 
+    @property
+    def _summed_rows(self) -> int:
+        return self.config.summed_rows
+
     def _layout(self, call: Call) -> Layout:
         return Layout(self.config.problem.batch, {})
 
+    @abc.abstractmethod
+    def _regions(self) -> dict[str, int]:
+        """The words of each region of shared memory."""
+
+    def _workspace(self) -> Workspace:
+        return Workspace()
+
+    @abc.abstractmethod
     def _run(
+        self, gpu: Machine, call: Call, memory: Memory, weights: Buffers, workspace: Workspace
+    ) -> None:
+        """In the kernel: one thread's whole program."""
+
+
+class StagedSchedule(PersistentSchedule):
+    """Those whose threads follow a `TimeLoop`. They differ in how they run a stage."""
+
+    # Whether a thread runs the stages by itself, and so never waits for another.
+    threads_work_alone = False
+
+    def _regions(self) -> dict[str, int]:
+        return {
+            f"ring {row_set}": ring_words(self.config) for row_set in range(self.config.row_sets)
+        }
+
+    # In the kernel
+
+    def _run(self, gpu: Machine, *arguments: Any) -> None:
+        config, take = self.config, functools.partial(self._take_steps, gpu, *arguments)
+        # Where no thread waits for another, a warp without tiles would only take others' turns.
+        warps = ceil_div(config.unit_threads, WARP) if self.threads_work_alone else config.warps
+        gpu.when(warps == config.warps or gpu.thread < warps * WARP, take)
+
+    def _take_steps(
         self, gpu: Machine, call: Call, memory: Memory, weights: Buffers, workspace: Workspace
     ) -> None:
         config, alone = self.config, self.threads_work_alone
@@ -125,17 +154,6 @@ class PersistentSchedule(Schedule):
         )
         gpu.specialized(active, functools.partial(take_steps, loops, by_row_set))
         self._close(gpu)
-
-    def _regions(self) -> dict[str, int]:
-        """The words of each region of shared memory."""
-        return {
-            f"ring {row_set}": ring_words(self.config) for row_set in range(self.config.row_sets)
-        }
-
-    def _workspace(self) -> Workspace:
-        return Workspace()
-
-    # In the kernel
 
     def _block_index(self, gpu: Machine, workspace: Workspace) -> Value:
         """Which block of the grid this one is to be."""

@@ -18,7 +18,7 @@ from pallas_kernels.recurrence.planning.kernel import Kernel, Stage
 from pallas_kernels.recurrence.planning.matmul_tiling import PAIRS, TILE
 from pallas_kernels.recurrence.planning.problem import Problem, ceil_div
 from pallas_kernels.recurrence.schedules.base import Call
-from pallas_kernels.recurrence.schedules.persistent import PersistentSchedule, Workspace
+from pallas_kernels.recurrence.schedules.persistent import StagedSchedule, Workspace
 from pallas_kernels.simt import WARPGROUP, Machine, Value
 
 _MOST_WEIGHTS = 128  # of a thread, which keeps them in registers
@@ -38,7 +38,7 @@ def tilings(problem: Problem) -> Iterator[Config]:
         yield Config(problem, prefetch=prefetch, **shape)
 
 
-class ThreadSchedule(PersistentSchedule):
+class ThreadSchedule(StagedSchedule):
     name = "thread"
     threads_work_alone = True
 

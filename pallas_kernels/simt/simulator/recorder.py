@@ -49,6 +49,7 @@ def run(
                 kernel(
                     {x: x.constant for x in kernel.needs}, threads, threads.thread, threads.block
                 )
+            threads.finish()
         except FaultError as fault:
             block, thread = divmod(fault.thread, grid.threads)
             message = f"In {grid.name}, thread {thread} of block {block} {fault.deed}."
@@ -125,6 +126,12 @@ class Recorder(Machine):
     def sync_block(self) -> None:
         _emit(Threads.sync, None, self._grid.threads, "sync_block")
 
+    def take_turn(self, turn: Value, where: Condition) -> None:
+        _emit(Threads.count_turn, None, turn, -1, where)
+
+    def pass_turn(self, turn: Value, where: Condition) -> None:
+        _emit(Threads.count_turn, None, turn, 1, where)
+
     def sync_cluster(self) -> None:
         self._require(self.target.has(Feature.CLUSTERS), "sync_cluster")
         _emit(Threads.sync, None, self._grid.threads * self._grid.cluster, "sync_cluster")
@@ -194,6 +201,9 @@ class Recorder(Machine):
         self._expect(FLOAT, "warpgroup_mma", c)
         operands = np.dtype(dtype), a, _address(b), c, self._copy
         return _emit(Threads.warpgroup_mma, [FLOAT] * len(c), *operands)
+
+    def fence_stores(self) -> None:
+        self._require(self.target.has(Feature.WARPGROUP_MMA), "fence_stores")
 
     def round_to_tf32(self, words: Sequence[Value]) -> list[Value]:
         self._require(self.target.has(Feature.TF32), "round_to_tf32")

@@ -65,9 +65,14 @@ class Threads:
         self._all = np.arange(grid.blocks * grid.threads, dtype=np.int32)
         self._running = np.ones(len(self._all), bool)
         self._unfenced = np.zeros(len(self._all), bool)
+        self._turns = np.zeros((grid.blocks, 15), np.int32)
         self.block, self.thread = np.divmod(self._all, grid.threads)
 
     # Control
+
+    def finish(self) -> None:
+        unmatched = self._turns[self.block] != 0
+        forbid(unmatched, self._all, "is in a block that doesn't take as many turns as it passes")
 
     def loop(self, steps: Vector, body: Body, *first: Vector) -> list[Vector]:
         threads, carry = self._active(), list(first)
@@ -138,6 +143,13 @@ class Threads:
     def sync(self, size: int, name: str) -> None:
         self._check_together(size, name)
         self._shared.races.synchronize(self._active(), size)
+
+    def count_turn(self, turn: Vector, change: int, where: Vector) -> None:
+        """In lockstep a turn is taken before it is passed, so the two are only counted."""
+        threads = self._active(where)
+        np.add.at(self._turns, (self.block[threads], _of(threads, turn)), change)
+        unmatched = abs(self._turns[self.block]) > WARPGROUP
+        forbid(unmatched, self._all, "is in a block that passes or takes a turn twice in a row")
 
     def init_barrier(self, barrier: Address, where: Vector, arrivals: int) -> None:
         threads = self._active(where)
