@@ -23,7 +23,7 @@ install = $(if $(UV),$(UV) pip install --quiet --python $(@D),$(pip))
 pytest = $(<D)/bin/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
 # What `gate` takes. Its random layers are too small for some tilings, and have one set of weights.
-gated = test_gate.py or loops or each_schedule_equals_scan or large_cells or many_sets
+gated = test_gate.py or loops or peers or each_schedule_equals_scan or large_cells or many_sets
 
 .PHONY: help demo test test-peers gate test-gpu sanitize test-architectures replay docs lint clean
 
@@ -39,8 +39,8 @@ test: $(VENVS)/test/ready ## run the tests on the CPU
 test-peers: $(VENVS)/peers/ready ## compare with PyTorch, Keras and onnxruntime
 	$(pytest) tests/peers $(ARGS)
 
-gate: $(VENVS)/test/ready ## check random layers and steps on a GPU, after any change to a kernel
-	$(pytest) --gpu tests/kernels tests/loops -k "$(gated)" $(ARGS)
+gate: $(VENVS)/gate/ready ## check random layers and steps on a GPU, after any change to a kernel
+	$(pytest) --gpu tests/kernels tests/loops tests/peers/test_fuse.py -k "$(gated)" $(ARGS)
 
 test-gpu: $(VENVS)/test/ready ## run the tests on a GPU, and fail without one
 	$(pytest) --gpu $(ARGS)
@@ -68,10 +68,11 @@ lint: $(VENVS)/lint/ready ## check style and types
 	$(<D)/bin/mypy
 
 clean: ## remove the environments and the built site
-	rm -rf $(addprefix $(VENVS)/,demo test peers architectures docs lint) site
+	rm -rf $(addprefix $(VENVS)/,demo test gate peers architectures docs lint) site
 
 $(VENVS)/demo/ready: extras = $(call with_cuda,examples)
 $(VENVS)/test/ready: extras = $(call with_cuda,test)
+$(VENVS)/gate/ready: extras = $(call with_cuda,gate)
 $(VENVS)/architectures/ready: extras = architectures
 $(VENVS)/docs/ready: extras = docs
 $(VENVS)/lint/ready: extras = lint
