@@ -349,6 +349,8 @@ def test_long_sequences_equal_scan(batch, hidden):
     [
         (jrnn.LSTMCell(320), 500, "float32"),
         (jrnn.LSTMCell(1024), 256, "float32"),
+        (jrnn.LSTMCell(768), 700, "bfloat16"),
+        (jrnn.Bidirectional(jrnn.GRUCell(901)), 360, "float32"),
         (jrnn.LSTMCell(1025), 3, "float32"),
         (jrnn.LSTMCell(1150), 80, "bfloat16"),
         (jrnn.Bidirectional(jrnn.GRUCell(1537)), 9, "float16"),

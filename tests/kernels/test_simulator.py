@@ -225,6 +225,16 @@ def test_a_count_that_is_never_reached_is_a_fault():
     assert_fault(kernel, "waits for a count of 3, and gets 2")
 
 
+@pytest.mark.parametrize(("passes", "message"), [(1, "as many turns"), (2, "twice in a row")])
+def test_a_turn_that_is_never_taken_is_a_fault(passes, message):
+    def kernel(gpu, *_):
+        for _ in range(passes):
+            gpu.pass_turn(simt.int32(1), gpu.thread < 128)
+        return gpu.thread
+
+    assert_fault(kernel, message)
+
+
 def test_a_packet_that_is_never_sent_is_a_fault():
     def kernel(gpu, _, packets):
         gpu.poll_packets([packets.at(0)], simt.int32(1))

@@ -74,8 +74,8 @@ class WarpgroupTiling:
 
     @cached_property
     def depth(self) -> int:
-        """The fragments in a piece of the operand: as many as registers allow."""
-        return next((each for each in _DEPTHS if self._spare_registers(each) >= 0), _DEPTHS[-1])
+        """The fragments in a piece of the operand: as many as registers safely allow."""
+        return next((each for each in _DEPTHS if self._spare_registers(each) >= 8), _DEPTHS[-1])
 
     @property
     def missing_registers(self) -> int:

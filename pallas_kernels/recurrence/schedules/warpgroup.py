@@ -38,7 +38,7 @@ from pallas_kernels.simt.across_blocks import start_order
 
 _UNIT_TILES, _TEAMS, _ROW_SETS = (1, 2), (1, 2, 4), (2, 3, 4)
 _MOST_OUTER_TILES = 8
-_MOST_MISSING_REGISTERS = 24
+_MOST_MISSING_REGISTERS = 20
 
 
 class WarpgroupSchedule(PersistentSchedule):

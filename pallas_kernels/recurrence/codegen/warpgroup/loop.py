@@ -58,7 +58,8 @@ class _Part(NamedTuple):
 def _divide(kernel: Kernel) -> tuple[_Part, list[Node], _Part]:
     """The two parts, and between them what a thread holds meanwhile.
 
-    The first reads only the inputs that the operands need, and does all that it can with those.
+    The first reads only the slices that the operands need, and a row's numbers, such as its mask.
+    It does all that it can with those.
     """
     timetable, [stage], totals = Timetable(kernel), kernel.stages, slots(kernel.totals)
 
@@ -69,7 +70,8 @@ def _divide(kernel: Kernel) -> tuple[_Part, list[Node], _Part]:
         results = [slot for slot in due if slot not in totals]
         return _Part(read, nodes, results, [slot for slot in due if slot in totals])
 
-    read = inputs(stage.operands)
+    numbers = [slot.node for slot in inputs(timetable.during(0)) if not slot.width]
+    read = inputs(stage.operands + numbers)
     before = stage.operands + [n for n in timetable.during(0) if set(inputs([n])) <= set(read)]
     early = [slot for slot in timetable.due(0) if slot.node in before]
     late = [slot for slot in timetable.due(0) + timetable.due(1) if slot not in early]
@@ -176,6 +178,8 @@ class WarpgroupLoop:
         @functools.cache
         def load(number: int, slot: Slot) -> Packed:
             quad, tile = self.quads[number], self.quads[number].origin
+            if number >= 2 and not slot.width:  # the first unit tile has the same rows
+                return load(number % 2, slot)
             if slot.port in kernel.streams:
                 return quad.load(buffers, slot, step_range.row(tile, step), step < step_range.steps)
             if slot.port in kernel.row_constants:
