@@ -16,12 +16,12 @@ from pallas_kernels.recurrence.codegen.launches import STEP, Launch, plan_launch
 from pallas_kernels.recurrence.codegen.step_range import StepRange
 from pallas_kernels.recurrence.codegen.thread_tile import find_position, find_thread_tiles
 from pallas_kernels.recurrence.codegen.values import Memory
-from pallas_kernels.recurrence.host.large_products import Sums, padded, round_up, stored
 from pallas_kernels.recurrence.ir.nodes import Node
 from pallas_kernels.recurrence.ir.operations import FLOAT, Product
 from pallas_kernels.recurrence.planning.config import Config
 from pallas_kernels.recurrence.planning.kernel import Kernel, Stage
 from pallas_kernels.recurrence.planning.problem import Problem, ceil_div
+from pallas_kernels.recurrence.planning.xla_products import Sums, padded, round_up, stored
 from pallas_kernels.recurrence.schedules import costs
 from pallas_kernels.recurrence.schedules.base import Arrays, Call, Schedule
 from pallas_kernels.simt import WARPGROUP, Grid, Machine, launch
