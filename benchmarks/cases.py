@@ -1,6 +1,7 @@
 """What is measured on the GPU. A case prints as the end of its jobs' names."""
 
 import itertools
+from random import Random
 from typing import NamedTuple
 
 
@@ -55,16 +56,24 @@ KINDS = list(itertools.product(("LSTM", "GRU"), DTYPES))
 MAIN = [Layer(shape, *kind) for shape in SHAPES.values() for kind in KINDS]
 
 
-def _grid(hiddens: tuple[int, ...], batches: tuple[int, ...], steps: int) -> list[Layer]:
-    """Every pair of sizes gets an LSTM in one type and a GRU in the other."""
-    return [
-        Layer(Shape(batch, steps, hidden, hidden), *KINDS[kind])
-        for (i, hidden), (j, batch) in itertools.product(enumerate(hiddens), enumerate(batches))
-        for kind in ((0, 3) if (i + j) % 2 == 0 else (1, 2))
-    ]
+def draw(seed: int, count: int = 60) -> list[Layer]:
+    """Layers of each kind in turn, whose sizes have uniform logarithms. No array passes 1 GB.
+
+    In half of them D and H are rounded up to multiples of 64, at which cuDNN is at its best.
+    """
+    random, layers = Random(seed), []
+    while len(layers) < count:
+        bounds = (4, 2048), (16, 512), (16, 1024), (32, 2048)
+        shape = Shape(*(round(low * (high / low) ** random.random()) for low, high in bounds))
+        if len(layers) // len(KINDS) % 2:
+            shape = Shape(*shape[:2], *(size + -size % 64 for size in shape[2:]))
+        if shape.batch * shape.steps * max(shape.inputs, 4 * shape.hidden) <= 2**28:
+            layers.append(Layer(shape, *KINDS[len(layers) % len(KINDS)]))
+    return layers
 
 
-BETWEEN = _grid((96, 200, 320, 650, 768), (1, 7, 64, 500), steps=128)
+# The planner mustn't be fitted to these. After tuning to a draw, take a new seed.
+DRAWN = draw(seed=2)
 LARGE_SHAPES = [
     Shape(80, 70, 1150, 1150),
     Shape(64, 200, 1536, 1536),
@@ -72,6 +81,7 @@ LARGE_SHAPES = [
     Shape(512, 128, 512, 512),
     Shape(256, 100, 1024, 1024),
     Shape(4096, 64, 128, 128),
+    Shape(700, 50, 200, 768),
 ]
 LARGE = [Layer(shape, *kind) for shape in LARGE_SHAPES for kind in KINDS]
 ON_SCAN = [Layer(shape, "LSTM", "float32") for shape in (SHAPES["h256"], LARGE_SHAPES[1])]
@@ -116,7 +126,7 @@ FIRST_CALLS = [
 # By the first word of their jobs' names.
 SUITES = {
     "standard": MAIN,
-    "between": BETWEEN,
+    "drawn": DRAWN,
     "large": LARGE,
     "models": MODELS,
     "padding": PADDED,

@@ -53,7 +53,7 @@ def _in_cudnn(layer: Layer) -> tuple[str, ...]:
 
 
 def _of_cudnn() -> _Jobs:
-    layers = cases.MAIN + cases.BETWEEN + cases.LARGE + cases.MODELS
+    layers = cases.MAIN + cases.DRAWN + cases.LARGE + cases.MODELS
     layers += map(step_cases.nearest_in_cudnn, step_cases.VARIANTS + step_cases.OTHER_VARIANTS)
     for layer in layers:
         for rival in cases.cudnn_rivals(layer):
@@ -66,7 +66,7 @@ def _of_layers() -> _Jobs:
         is_main = layer in cases.MAIN
         rivals = (job_name(layer.plain),) if layer in cases.PADDED else ()
         rivals += () if layer.variant else _in_cudnn(layer)
-        rivals += (f"peak matmul {layer.dtype}",) if layer in cases.LARGE else ()
+        rivals += (f"peak matmul {layer.dtype}",) if layer in cases.LARGE + cases.DRAWN else ()
         job = partial(Job, group=layer.plain, rivals=rivals, cost=layer.depth)
         yield job_name(layer), job(partial(recurrence_jobs.jrnn_job, layer, is_main))
         for gpu in cases.OTHER_GPUS if is_main else ():

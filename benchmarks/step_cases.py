@@ -84,10 +84,6 @@ SEEDS = [
 ]
 
 ACTING = [
-    Acting(Shape(batch, 1, hidden, hidden), seeds, calls=128)
-    for batch, hidden, seeds in [(4, 128, 1), (128, 512, 1), (4, 128, 64)]
-]
-ACTING_SWEEP = [
     Acting(Shape(batch, steps, hidden, hidden), seeds, calls=32)
     for steps, batch, hidden, seeds in [
         (1, 1, 32, 1),
@@ -132,7 +128,6 @@ SUITES = [
     ("variant", [EXACT], ["pallas", "scan"]),
     ("variant-other", _and_without_norm(OTHER_VARIANTS), ["pallas"]),
     ("seeds", [*SEEDS, *(case.as_one_set for case in SEEDS)], ["pallas"]),
-    ("acting", ACTING, ["pallas", "scan", None]),
-    ("acting-sweep", ACTING_SWEEP, ["pallas", "scan"]),
+    ("acting", ACTING, ["pallas", "scan"]),
     ("slstm", SLSTM, ["pallas", "scan"]),
 ]

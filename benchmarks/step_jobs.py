@@ -26,7 +26,7 @@ CELLS = {
 }
 
 
-def _function(case: Case, implementation: str | None) -> Callable[..., Any]:
+def _function(case: Case, implementation: str) -> Callable[..., Any]:
     """What is timed, as a function of `_arguments(case)`."""
     cell = CELLS[case.cell](case.shape)
     run = functools.partial(jrnn.run, cell, implementation=implementation)
@@ -65,7 +65,7 @@ def _compile_reference(case: Case) -> Any:
         return compile_quickly(_function(case, "scan"), *_arguments(case))
 
 
-def _compile(case: Case, implementation: str | None) -> tuple[Any, list[Schedule]]:
+def _compile(case: Case, implementation: str) -> tuple[Any, list[Schedule]]:
     """The compiled function, and the schedules that the planner chose for it."""
     chosen = {}
 
@@ -89,7 +89,7 @@ def _describe(schedule: Schedule) -> dict[str, Any]:
     }
 
 
-def job(case: Case, implementation: str | None) -> Measure:
+def job(case: Case, implementation: str) -> Measure:
     (call, schedules), queue = _compile(case, implementation), jax_queue()
     reference = _compile_reference(case._replace(dtype="float32"))
     widen = compile_quickly(in_float32, _arguments(case)) if case.dtype != "float32" else tuple
@@ -98,9 +98,6 @@ def job(case: Case, implementation: str | None) -> Measure:
         "schedules": list(map(_describe, schedules)),
         "weight_bytes": sum(leaf.nbytes for leaf in jax.tree.leaves(_arguments(case)[0])),
     }
-    if implementation is None:
-        (decision,) = jrnn.explain(_function(case, None), *_arguments(case))
-        facts |= {"chose": decision.implementation, "reason": decision.reason}
 
     def measure() -> dict[str, Any]:
         arguments = jax.device_put(_arguments(case))

@@ -30,7 +30,7 @@ def summary(results):
             for gpu in cases.OTHER_GPUS
         },
         "Forward alone, against cuDNN": against_cudnn(cases.MAIN, "forward_gpu_ms"),
-        "Training at other sizes, against cuDNN": against_cudnn(cases.BETWEEN),
+        "Training at random sizes, against cuDNN": against_cudnn(cases.DRAWN),
         "Training at large sizes, against cuDNN": against_cudnn(cases.LARGE),
         "Training whole models, against cuDNN": against_cudnn(cases.MODELS),
         "Training other cells, against cuDNN's nearest": [

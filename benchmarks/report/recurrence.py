@@ -48,20 +48,17 @@ def layers(results):
     return by_layer(results, cases.MAIN, name, more)
 
 
+def share_of_peak(results, layer):
+    peak = results[f"peak matmul {layer.dtype}"]["flops_per_ms"]
+    return cases.training_flops(layer) / ours(results, layer) / peak
+
+
 def large(results):
-    return against_peak(results, [layer for layer in cases.LARGE if layer.cell == "LSTM"])
-
-
-def large_gru(results):
-    return against_peak(results, [layer for layer in cases.LARGE if layer.cell == "GRU"])
-
-
-def against_peak(results, layers):
+    layers = cases.LARGE
     peaks = {dtype: results[f"peak matmul {dtype}"]["flops_per_ms"] for dtype in cases.DTYPES}
 
     def more(layer):
-        share = cases.training_flops(layer) / ours(results, layer) / peaks[layer.dtype]
-        return {"of the matmul peak": f"{share:.0%}"}
+        return {"of the matmul peak": f"{share_of_peak(results, layer):.0%}"}
 
     rates = " and ".join(f"{peak / 1e9:.0f} TFLOP/s in {dtype}" for dtype, peak in peaks.items())
     notes = f"{mean_speedup(results, layers)} The matmul peak is {rates}."
@@ -142,21 +139,17 @@ def flax(results):
     return table(["shape", "B, T, D, H", "Flax's LSTM in float32, ms", "jrnn's speed"], rows)
 
 
-def between(results):
-    layers = cases.BETWEEN
+def drawn(results):
+    """A column for each kind of layer, from its weakest size down."""
 
-    def cell(batch, hidden):
-        return "<br>".join(
-            f"{layer.cell} {layer.dtype[0]}{layer.dtype[-2:]}".replace("b16", "bf16")
-            + f" {times(speedup(results, layer))}"
-            for layer in layers
-            if (layer.shape.batch, layer.shape.hidden) == (batch, hidden)
-        )
+    def cell(layer):
+        ratio = speedup(results, layer)
+        share = f" ({share_of_peak(results, layer):.0%})" if ratio < 2 else ""
+        return f"{sizes(layer.shape)}: {times(ratio)}{share}"
 
-    batches = sorted({layer.shape.batch for layer in layers})
-    hiddens = sorted({layer.shape.hidden for layer in layers})
-    rows = [[hidden, *(cell(batch, hidden) for batch in batches)] for hidden in hiddens]
-    return table(["H", *(f"B = {batch}" for batch in batches)], rows)
+    layers = sorted(cases.DRAWN, key=lambda layer: speedup(results, layer))
+    columns = [[cell(x) for x in layers if (x.cell, x.dtype) == kind] for kind in cases.KINDS]
+    return table(list(map(" ".join, cases.KINDS)), zip(*columns, strict=True))
 
 
 def variants(results):

@@ -81,21 +81,9 @@ def seeds(results):
 
 def acting(results):
     def row(case):
-        on_scan = step_ms(results, "acting", case, "scan")
-        default = step_result(results, "acting", case, None)
-        figures = step_ms(results, "acting", case), on_scan, default["gpu_ms"]
-        outcome = default["chose"], times(on_scan / default["gpu_ms"])
-        return [sizes(case.shape), case.seeds, *(f"{each:.2f}" for each in figures), *outcome]
-
-    head = ["B, T, D, H", "seeds", '`"pallas"`, ms', '`"scan"`, ms', "`None`, ms", "`None` takes"]
-    return table([*head, "its speed against scan"], map(row, step_cases.ACTING))
-
-
-def acting_sweep(results):
-    def row(case):
-        taken = [step_ms(results, "acting-sweep", case, each) for each in ("pallas", "scan")]
+        taken = [step_ms(results, "acting", case, each) for each in ("pallas", "scan")]
         figures = (f"{1e3 * each / case.calls:.1f}" for each in taken)
         return [sizes(case.shape), case.seeds, *figures, times(taken[1] / taken[0])]
 
     head = ["B, T, D, H", "seeds", '`"pallas"`, µs a call', '`"scan"`, µs a call']
-    return table([*head, "the kernel's speed"], map(row, step_cases.ACTING_SWEEP))
+    return table([*head, "the kernel's speed"], map(row, step_cases.ACTING))
