@@ -156,7 +156,7 @@ def _repays_transposing(matmul: Matmul, terms: int, inner: int, outer: int) -> b
     takes 1.7 times as long. A small or narrow product doesn't make up for the copy.
     """
     is_tf32 = matmul.dtype == jnp.float32 and not matmul.exact
-    is_large = terms >= 2048 and inner >= 128 and outer >= 1024 and inner * outer >= 400_000
+    is_large = terms >= 2048 and inner >= 128 and outer >= 1024 and inner * outer >= 2**19
     return is_tf32 and is_large and current_target().has(Feature.WARPGROUP_MMA)
 
 
