@@ -6,7 +6,6 @@ import pytest
 
 import jrnn
 from pallas_kernels.recurrence.host.large_products import (
-    Sums,
     operand_gradient,
     project,
     projection_gradient,
@@ -15,6 +14,7 @@ from pallas_kernels.recurrence.host.large_products import (
 from pallas_kernels.recurrence.host.partial_sums import PartialSums, add_up
 from pallas_kernels.recurrence.ir.operations import Matmul
 from pallas_kernels.recurrence.planner import use_planner
+from pallas_kernels.recurrence.planning.xla_products import Sums
 from pallas_kernels.target import TARGETS, pin_target
 from tests.kernels.test_schedules import check, planner_for, random_problem
 

@@ -11,7 +11,8 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.recurrence.host.weight_sets import over_weight_sets
 from pallas_kernels.recurrence.ir.operations import Matmul
-from pallas_kernels.recurrence.planning.xla_products import XLA_TILE, Sums, padded, round_up, stored
+from pallas_kernels.recurrence.planning.problem import round_up
+from pallas_kernels.recurrence.planning.xla_products import XLA_TILE, Sums, padded, stored
 from pallas_kernels.target import Feature, current_target
 
 

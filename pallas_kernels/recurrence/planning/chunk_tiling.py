@@ -14,7 +14,7 @@ from typing import Self
 from pallas_kernels.recurrence.passes.replay import FEWEST_TO_REPLAY
 from pallas_kernels.recurrence.planning.chunk_shape import ChunkShape, StepCost, padded_words
 from pallas_kernels.recurrence.planning.kernel import padded_width
-from pallas_kernels.recurrence.planning.problem import Problem, ceil_div
+from pallas_kernels.recurrence.planning.problem import Problem, ceil_div, round_up
 from pallas_kernels.simt import WARP, WARPGROUP, SharedMemory
 
 _MOST_THREADS = 256  # of an SM, so that each may have all the registers that a thread can
@@ -84,7 +84,7 @@ class ChunkTiling:
     @property
     def row_columns(self) -> int:
         """Those of one head of a row, in whole teams."""
-        return ceil_div(self.pairs, self.team) * self.team
+        return round_up(self.pairs, self.team)
 
     @property
     def columns(self) -> int:

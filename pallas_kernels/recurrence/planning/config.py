@@ -20,7 +20,13 @@ from pallas_kernels.recurrence.planning.matmul_tiling import (
     one_way_team,
     tile_matmul,
 )
-from pallas_kernels.recurrence.planning.problem import FoldShape, Problem, StageShape, ceil_div
+from pallas_kernels.recurrence.planning.problem import (
+    FoldShape,
+    Problem,
+    StageShape,
+    ceil_div,
+    round_up,
+)
 from pallas_kernels.simt import WARP
 
 FRAGMENT_BYTES = 16
@@ -309,7 +315,7 @@ class StageTiling:
         words = max(words, int(config.blocks > 1 and senders < config.unit_tiles))
         if words in (1, 2) and config.rows * config.blocks * config.unit_tiles % 2 == 0:
             return 2
-        return ceil_div(words, 4) * 4
+        return round_up(words, 4)
 
     @property
     def all_reduction_words(self) -> int:

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from pallas_kernels.recurrence.ir.operations import FLOAT, Product
-from pallas_kernels.recurrence.planning.problem import ceil_div
+from pallas_kernels.recurrence.planning.problem import ceil_div, round_up
 from pallas_kernels.simt import WARP, WARPGROUP
 
 TILE = 16
@@ -74,7 +74,7 @@ class MatmulTiling:
         """Those that it multiplies. The last may be nothing but padding."""
         last = self.product.inner[-1]
         padding = 0 if self.scatters else self.blocks * self.tiles(last) - ceil_div(last, TILE)
-        return ceil_div(self.operand_tiles - padding, self.split_k) * self.split_k
+        return round_up(self.operand_tiles - padding, self.split_k)
 
     @cached_property
     def divides_evenly(self) -> bool:
@@ -95,7 +95,7 @@ class MatmulTiling:
     @cached_property
     def outer_splits(self) -> int:
         """Among how many sets of `split_k` warps the outer tiles are shared out."""
-        useful = ceil_div(self.outer_tiles, self._warps_together) * self._warps_together
+        useful = round_up(self.outer_tiles, self._warps_together)
         return min(self.warps // self.split_k, useful)
 
     @cached_property

@@ -19,6 +19,10 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def round_up(size: int, unit: int) -> int:
+    return ceil_div(size, unit) * unit
+
+
 def reduction_words(node: Node) -> int:
     """What a tile's part in a reduction takes. Squared deviations travel with their mean."""
     return 2 if node.operation == "reduce_deviations" else word_count(node.operands[0].dtype)

@@ -81,7 +81,3 @@ def padded(array: jax.Array, axis: int, size: int) -> jax.Array:
     padding = [(0, 0)] * array.ndim
     padding[axis] = 0, size - array.shape[axis]
     return jnp.pad(array, padding)
-
-
-def round_up(size: int, unit: int) -> int:
-    return ceil_div(size, unit) * unit

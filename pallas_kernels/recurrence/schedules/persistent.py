@@ -23,7 +23,7 @@ from pallas_kernels.recurrence.codegen.thread_tile import (
 from pallas_kernels.recurrence.codegen.time_loop import StageRunner, TimeLoop, take_steps
 from pallas_kernels.recurrence.codegen.values import Memory
 from pallas_kernels.recurrence.planning.kernel import Kernel
-from pallas_kernels.recurrence.planning.problem import ceil_div
+from pallas_kernels.recurrence.planning.problem import ceil_div, round_up
 from pallas_kernels.recurrence.planning.timetable import Timetable
 from pallas_kernels.recurrence.schedules.base import Arrays, Call, Schedule
 from pallas_kernels.simt import (
@@ -129,7 +129,7 @@ class StagedSchedule(PersistentSchedule):
         config, alone = self.config, self.threads_work_alone
         # Warps with no tile skip the elementwise work, so the tiles of whole warps need no guard.
         together = WARPGROUP if config.by_warpgroups else WARP
-        active_threads = ceil_div(config.unit_threads, together) * together
+        active_threads = round_up(config.unit_threads, together)
         active = alone or active_threads == config.threads or gpu.thread < active_threads
         whole_rows = config.rows % config.rows_per_thread == 0
         whole_warps = whole_rows and config.unit_threads == active_threads

@@ -20,8 +20,8 @@ from pallas_kernels.recurrence.ir.nodes import Node
 from pallas_kernels.recurrence.ir.operations import FLOAT, Product
 from pallas_kernels.recurrence.planning.config import Config
 from pallas_kernels.recurrence.planning.kernel import Kernel, Stage
-from pallas_kernels.recurrence.planning.problem import Problem, ceil_div
-from pallas_kernels.recurrence.planning.xla_products import Sums, padded, round_up, stored
+from pallas_kernels.recurrence.planning.problem import Problem, ceil_div, round_up
+from pallas_kernels.recurrence.planning.xla_products import Sums, padded, stored
 from pallas_kernels.recurrence.schedules import costs
 from pallas_kernels.recurrence.schedules.base import Arrays, Call, Schedule
 from pallas_kernels.simt import WARPGROUP, Grid, Machine, launch

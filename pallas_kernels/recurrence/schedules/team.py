@@ -20,7 +20,7 @@ from pallas_kernels.recurrence.codegen.exchange import Exchange, Inbox
 from pallas_kernels.recurrence.codegen.stage import Exchanges
 from pallas_kernels.recurrence.planning.config import Channel, Config, StageTiling
 from pallas_kernels.recurrence.planning.matmul_tiling import TILE, best_split
-from pallas_kernels.recurrence.planning.problem import Problem, ceil_div
+from pallas_kernels.recurrence.planning.problem import Problem, ceil_div, round_up
 from pallas_kernels.recurrence.schedules import costs
 from pallas_kernels.recurrence.schedules.block_group import (
     row_counts,
@@ -197,7 +197,7 @@ def _tilings(problem: Problem) -> Iterator[Config]:
         return
     tiles = ceil_div(problem.width, TILE)
     for own, team in itertools.product(range(1, _MOST_UNIT_TILES + 1), _TEAMS):
-        blocks = ceil_div(tiles, own * team) * team
+        blocks = round_up(ceil_div(tiles, own), team)
         if not max(_FEWEST_BLOCKS, 2 * team) <= blocks <= problem.target.free_sms:
             continue
         in_clusters = (False, True) if _fits_in_clusters(problem, team, blocks) else (False,)

@@ -23,7 +23,7 @@ from pallas_kernels.recurrence.codegen.warpgroup.quads import find_quads
 from pallas_kernels.recurrence.codegen.warpgroup.weights import load_weights
 from pallas_kernels.recurrence.planning.config import Config
 from pallas_kernels.recurrence.planning.matmul_tiling import TILE
-from pallas_kernels.recurrence.planning.problem import Problem, ceil_div
+from pallas_kernels.recurrence.planning.problem import Problem, ceil_div, round_up
 from pallas_kernels.recurrence.planning.warpgroup_tiling import (
     ROWS,
     WARPS,
@@ -49,8 +49,9 @@ class WarpgroupSchedule(PersistentSchedule):
     def candidates(cls, problem: Problem) -> Iterator[Self]:
         if not suits_warpgroups(problem):
             return
-        for own, sets in itertools.product(_UNIT_TILES, _ROW_SETS):
-            schedule = cls(dataclasses.replace(_least_traffic(problem, own), row_sets=sets))
+        outlines = [_least_traffic(problem, own) for own in _UNIT_TILES]
+        for outline, sets in itertools.product(outlines, _ROW_SETS):
+            schedule = cls(dataclasses.replace(outline, row_sets=sets))
             if schedule.fits() and schedule.tiling.missing_registers <= _MOST_MISSING_REGISTERS:
                 yield schedule
 
@@ -147,7 +148,7 @@ def _least_traffic(problem: Problem, unit_tiles: int) -> Config:
     """The config with the best teams. A partial sum is written, polled for, and kept meanwhile."""
 
     def in_teams(team: int) -> WarpgroupTiling:
-        blocks = ceil_div(problem.width, TILE * unit_tiles * team) * team
+        blocks = round_up(ceil_div(problem.width, TILE * unit_tiles), team)
         return WarpgroupTiling(Config(problem, blocks, ROWS, WARPS, team=team))
 
     ways = (x for x in map(in_teams, _TEAMS) if x.config.team == 1 or x.matmul.outer_tiles <= 4)
