@@ -50,6 +50,7 @@ def _launch(
     updated: list[jax.Array],
 ) -> list[jax.Array]:
     """Under `jit`, equal kernels are lowered and compiled once, as those of equal layers are."""
+    inputs, updated = _fence(inputs), _fence(updated)
 
     def call(updated_refs: Sequence[Any]) -> Sequence[jax.Array]:
         def kernel(*refs: Any) -> None:
@@ -76,14 +77,12 @@ def _launch(
             **(cluster if grid.cluster > 1 else {}),
         )(*inputs)
 
-    if not updated:
-        return list(call([]))
-
     def call_in_place(refs: Any) -> None:
         for ref, result in zip(refs[1], call(refs[0]), strict=True):
             ref[...] = result
 
-    inputs, updated = _fence(inputs), _fence(updated)
+    if not updated:
+        return _fence(call([]))
     placeholders = [jnp.zeros(output.shape, output.dtype) for output in outputs]
     updated, results = pl.run_state(call_in_place)((updated, placeholders))
     return _fence([*updated, *results])
@@ -120,10 +119,11 @@ def _name_module(name: str) -> None:
     operation.attributes["mosaic_gpu.dump_basename"] = ir.StringAttr.get(name)
 
 
-def _fence(arrays: list[jax.Array]) -> list[jax.Array]:
+def _fence(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """Keeps XLA from fusing a kernel with a slice that feeds it, or an update that it feeds.
 
     In JAX 0.11.2, such a fusion forgets which results share an operand's memory, and leaves them
-    undefined. XLA looks through a barrier on a tuple, so each array has its own.
+    undefined. It also passes the slice where it lies, and Mosaic refuses an address that is no
+    multiple of 256. XLA looks through a barrier on a tuple, so each array has its own.
     """
     return [lax.optimization_barrier(array) for array in arrays]

@@ -23,6 +23,7 @@ from pallas_kernels.recurrence.planner import fastest, use_planner
 from pallas_kernels.recurrence.schedules import SCHEDULES, TeamSchedule
 from pallas_kernels.target import GPUS, TARGETS, Feature
 from tests.kernels.test_elementwise import XS, values_and_slopes
+from tests.kernels.test_launch import ROWS, double_a_slice, double_windows
 from tests.kernels.test_schedules import FORCED, planner_for, runs_on
 from tests.loops.helpers import on_kernel
 from tests.loops.test_affine import shared_inputs
@@ -91,6 +92,12 @@ def schedules_of(target):
 def count_launches(program):
     """Those outside any loop, in the text of a compiled program."""
     return len(re.findall(r" (fusion|custom-call|copy)\(", program.split("\nENTRY ")[1]))
+
+
+def count_fused_kernels(program):
+    """Those that XLA has joined with a slice or an update. See `_fence` in `simt/mosaic.py`."""
+    fusions = re.findall(r"^%dynamic-slice-fusion.*?^}", program, re.MULTILINE | re.DOTALL)
+    return sum("mosaic_gpu" in fusion for fusion in fusions)
 
 
 def training(cell, dtype):
@@ -179,6 +186,7 @@ def main(name):
         lowered = jax.jit(function).trace(*types).lower(lowering_platforms=("cuda",))
         program = lowered.compile({"xla_gpu_enable_triton_gemm": False}).as_text()
         print("launches", count_launches(program), flush=True)
+        print("fused kernels", count_fused_kernels(program), flush=True)
 
     with jrnn.assume_gpu(name):
         dtypes = DTYPES.get(name, ["float32", "bfloat16"])
@@ -198,6 +206,8 @@ def main(name):
                 with use_planner(planner_for(case, fields)):
                     build(case, *recurrence(layer, batch, dtype))
         build("training", *training(jrnn.GRUCell(64), dtypes[-1]))
+        build("slices at a fixed place", double_a_slice, ROWS.ravel())
+        build("slices in a loop", double_windows, ROWS.ravel())
         build("flags", *two_steps_with_flags())
         # Reductions, and products without tensor cores.
         with jax.default_matmul_precision("highest"):

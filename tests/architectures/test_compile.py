@@ -65,6 +65,7 @@ def test_every_kernel_compiles(name):
         "flags",
         "gate",
         "operations",
+        "slices",
         "stages",
         "training",
         "transducer",
@@ -76,6 +77,7 @@ def test_every_kernel_compiles(name):
         spilled = max(map(int, re.findall(r"(\d+) bytes spill stores", report)))
         assert spilled <= MOST_SPILLED_BYTES.get(case, USUALLY_SPILLED_BYTES), case
         assert re.search(r"\bEXIT\b", report), f"{case} has no machine code"
+        assert "fused kernels 0" in report, case
         assert not ILLEGAL_DESCRIPTOR.findall(report), case
         assert "P2R" in report or not JOINED_BIT_TESTS.search(report), case
         assert "HGMMA" not in report or not lost_weights(report), case

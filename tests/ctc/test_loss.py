@@ -241,6 +241,18 @@ def test_real_sizes_are_accurate_and_repeat_exactly(implementation, shape):
     check_against_float64(random_batch(*shape, scale=2), implementation, 1e-3)
 
 
+@pytest.mark.default_flags
+def test_rows_that_are_sliced_from_a_batch_inside_jit(implementation):
+    """They take a multiple of 256 bytes, and start at no such multiple."""
+    batch = random_batch(65, 7, 5, 3)
+    losses = jax.jit(
+        lambda batch: Batch(*(array[1:] for array in batch)).call(
+            jrnn.ctc_loss, implementation=implementation
+        )
+    )(batch)
+    assert_close(losses, expected_loss_and_gradient(batch, oracles.textbook_loss)[0][1:], EXACT)
+
+
 @pytest.mark.gpu
 def test_5000_labels_in_20000_frames(implementation):
     batch = random_batch(1, 20_000, 32, 5000)

@@ -1,4 +1,4 @@
-"""A launch keeps its in-place arrays, whatever XLA does around it, and never hangs or aborts."""
+"""A launch gets its arrays right, whatever XLA does around it, and never hangs or aborts."""
 
 import subprocess
 import sys
@@ -23,6 +23,40 @@ def add_in_place(total, term):
 
     unused = jax.ShapeDtypeStruct((1,), jnp.int32)
     return launch(body, Grid("add", 1, WARPGROUP, 0), inputs=term, outputs=unused, updated=total)[1]
+
+
+def double(term):
+    def body(gpu, term, twice, _):
+        [a] = gpu.load(term.at(0, gpu.thread))
+        gpu.store(twice.at(0, gpu.thread), [a + a])
+
+    twice = jax.ShapeDtypeStruct(term.shape, term.dtype)
+    return launch(body, Grid("double", 1, WARPGROUP, 0), inputs=term, outputs=twice)[0]
+
+
+def double_a_slice(values):
+    return double(values[3 : 3 + WARPGROUP])
+
+
+def double_windows(values):
+    def step(index, doubled):
+        window = lax.dynamic_slice(values, [3 * index], [WARPGROUP])
+        return lax.dynamic_update_slice(doubled, double(window), [3 * index])
+
+    return lax.fori_loop(0, 4, step, jnp.zeros_like(values))
+
+
+@pytest.mark.default_flags
+def test_an_operand_that_starts_at_an_odd_address(kernels):
+    values = ROWS.ravel()
+    np.testing.assert_array_equal(jax.jit(double_a_slice)(values), 2 * values[3 : 3 + WARPGROUP])
+
+
+@pytest.mark.default_flags
+def test_operands_and_results_that_a_loop_puts_at_odd_addresses(kernels):
+    values = ROWS.ravel()
+    expected = np.where(values < 9 + WARPGROUP, 2 * values, 0)
+    np.testing.assert_array_equal(jax.jit(double_windows)(values), expected)
 
 
 @pytest.mark.default_flags
