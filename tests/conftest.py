@@ -23,6 +23,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: slow to compile on a CPU; needs --slow or --gpu")
     config.addinivalue_line("markers", "default_flags: `make test-gpu` repeats it with XLA's own")
+    config.addinivalue_line("markers", "bfloat16: skipped on a GPU whose kernels lack that type")
     gc.set_threshold(100_000)  # tracing makes objects so fast that the default collects constantly
     jax.config.update("jax_numpy_rank_promotion", "raise")
     jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -60,6 +61,9 @@ def pytest_collection_modifyitems(config, items):
 def assumed_gpu(request):
     name = request.config.getoption("--assume-gpu")
     with jrnn.assume_gpu(name) if name else contextlib.nullcontext():
+        needs_bfloat16 = request.node.get_closest_marker("bfloat16")
+        if needs_bfloat16 and not pallas_kernels.current_target().multiplies("bfloat16"):
+            pytest.skip("this GPU's kernels lack bfloat16")
         yield
 
 

@@ -15,7 +15,7 @@ from jrnn import _platform
 from tests.kernels.test_elementwise import as_float, as_int
 from tests.kernels.test_tracing import with_backward, with_tangent
 from tests.recurrence.helpers import TraceCell, TraceState, differentiator, normal, random_params
-from tests.support import assert_close, tolerance
+from tests.support import assert_close, kernel_type, tolerance
 
 BATCH, STEPS, UNITS = 4, 3, 4  # B = H, so that a transpose keeps the shape
 
@@ -105,7 +105,7 @@ def coarse(tree):
 
 def assert_kernel_equals_scan(cell, dtype, *, exact_matmuls):
     """With `exact_matmuls`, the two see the same operands, and so must take the same branches."""
-    params, xs = random_params(cell, 3), normal(BATCH, STEPS, 3)
+    params, xs, dtype = random_params(cell, 3), normal(BATCH, STEPS, 3), kernel_type(dtype)
     if exact_matmuls:  # h, which isn't coarse, is left out of them
         params, xs = coarse((params, xs))
         params |= {"bias": params["bias"] + 0.0437, "gain": params["gain"] + 0.0291}

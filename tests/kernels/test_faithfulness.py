@@ -202,6 +202,7 @@ def in_16_bits(x, weights):
 
 
 @pytest.mark.slow
+@pytest.mark.bfloat16
 def test_a_sum_with_a_float32_term_is_not_saved_in_16_bits(kernels):
     def step(p, h, x):
         return jnp.sin(in_16_bits(x[:, 1:], p["W"][1:]) + in_16_bits(h, p["R"]) + x[:, :1] * p["b"])
@@ -210,6 +211,7 @@ def test_a_sum_with_a_float32_term_is_not_saved_in_16_bits(kernels):
 
 
 @pytest.mark.slow
+@pytest.mark.bfloat16
 def test_a_float32_state_is_not_read_back_from_a_16_bit_operand(kernels):
     def step(p, phase, x):
         change = in_16_bits(x, p["W"]) + 1e-3 * in_16_bits(phase, p["R"])

@@ -24,7 +24,7 @@ from tests.recurrence.helpers import (
     random_params,
     random_state,
 )
-from tests.support import assert_close, tolerance
+from tests.support import assert_close, kernel_type, tolerance
 
 KINDS = {kind.name: kind for kind in SCHEDULES if kind.name != "chunk"}  # see test_affine.py
 
@@ -261,7 +261,7 @@ class SpikingCell(jrnn.GatedCell):
         return potential * (1 - (potential > 1).astype(potential.dtype))
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", [pytest.param("bfloat16", marks=pytest.mark.bfloat16), "float16"])
 def test_backward_takes_the_branch_that_forward_took(kernels, dtype):
     """Rows 0 and 1 spike only by less than 16 bits can tell: by their input, and by their state."""
     tiny = 2.0**-12
@@ -328,7 +328,7 @@ def test_awkward_sizes_equal_scan(seed):
     cell = CELLS[kind](HIDDEN_SIZES[size])
     layer = jrnn.Bidirectional(cell) if random.random() < 0.3 else cell
     sizes = [int(random.choice(each)) for each in (BATCHES, [1, 2, 3, 7, 8, 9, 17], [1, 5, 32])]
-    dtype = random.choice(["float32", "bfloat16", "float16"])
+    dtype = kernel_type(random.choice(["float32", "bfloat16", "float16"]))
     kinds = [kind for kind in ("lengths", "mask", "resets") if random.random() < 0.4]
     problem = random_problem(layer, *sizes, dtype, kinds, seed)
     check(layer, *problem, reverse=bool(random.random() < 0.3))
@@ -339,7 +339,7 @@ def test_awkward_sizes_equal_scan(seed):
 def test_long_sequences_equal_scan(batch, hidden):
     """Enough steps, and more block groups than can run at once, for a race or a hang to show."""
     layer = jrnn.Bidirectional(jrnn.GRUCell(hidden))
-    check(layer, *random_problem(layer, batch, 12_000 // batch, 8, "bfloat16"))
+    check(layer, *random_problem(layer, batch, 12_000 // batch, 8, kernel_type("bfloat16")))
 
 
 @pytest.mark.gpu
@@ -361,7 +361,7 @@ def test_long_sequences_equal_scan(batch, hidden):
     ids=str,
 )
 def test_large_cells_equal_scan(cell, batch, dtype):
-    check(cell, *random_problem(cell, batch, 11, 5, dtype))
+    check(cell, *random_problem(cell, batch, 11, 5, kernel_type(dtype)))
 
 
 class WideCell(jrnn.GatedCell):
@@ -378,4 +378,4 @@ class WideCell(jrnn.GatedCell):
 )
 def test_large_batches_of_large_cells_equal_scan(cell, dtype):
     """The planner's own choice, with more steps than are unrolled."""
-    check(cell, *random_problem(cell, 1001, 13, 133, dtype))
+    check(cell, *random_problem(cell, 1001, 13, 133, kernel_type(dtype)))

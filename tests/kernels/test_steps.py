@@ -11,12 +11,11 @@ from jax.lax import stop_gradient as stop
 import jrnn
 from pallas_kernels.recurrence.planner import NoScheduleError, fastest, use_planner
 from pallas_kernels.recurrence.schedules import SCHEDULES
-from pallas_kernels.target import current_target
 from tests.cells.papers import PAPERS, PaperCell, random_arguments, spike
 from tests.promotion import default_promotion
 from tests.recurrence.helpers import assert_equal, normal, random_params
 from tests.recurrence.python_loop import truth, with_gradients
-from tests.support import assert_close, tolerance
+from tests.support import assert_close, kernel_type, tolerance
 
 KINDS = {kind.name: kind for kind in SCHEDULES if kind.name != "chunk"}  # see test_affine.py
 
@@ -332,5 +331,4 @@ def test_many_sets_of_weights_may_cut_their_gradients_into_fewer_pieces_than_one
     ids=str,
 )
 def test_large_variants_equal_scan(layer, batch, dtype):
-    if current_target().multiplies(dtype):
-        check(layer, random_arguments(layer, batch, 21, 16), dtype)
+    check(layer, random_arguments(layer, batch, 21, 16), kernel_type(dtype))

@@ -18,7 +18,7 @@ from pallas_kernels.recurrence.schedules import ChunkSchedule
 from tests.loops.helpers import assert_same, check, on_kernel
 from tests.promotion import default_promotion
 from tests.recurrence.helpers import normal
-from tests.support import assert_close, tolerance
+from tests.support import assert_close, kernel_type, tolerance
 
 T, B, H = 53, 3, 5  # the last chunk is short
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -146,7 +146,7 @@ def test_the_gradient_of_a_selective_scan_stores_no_states():
 @pytest.mark.slow
 @pytest.mark.parametrize(("steps", "dtype"), [(64, "float32"), (75, "float32"), (75, "bfloat16")])
 def test_a_replay_follows_masks_resets_and_both_directions(steps, dtype, chunked):
-    layer = jrnn.Bidirectional(jrnn.MinGRUCell(H))
+    layer, dtype = jrnn.Bidirectional(jrnn.MinGRUCell(H)), kernel_type(dtype)
     mask, resets = normal(2, B, steps) > np.reshape([-1, 1.5], (2, 1, 1))
     options = {"mask": mask, "resets": resets, "dtype": dtype}
 
@@ -230,12 +230,12 @@ def test_a_resonant_filter_is_as_near_to_float64_as_the_sequential_loop(angle, c
         (lambda h, x: jnp.where(h > 0, h / 2, h) + x, "float32"),
         (lambda h, x: h * h[..., ::-1] / 9 + x / 2, "float32"),
         (lambda h, x: x / (h * 0 + 2), "float32"),
-        (lambda h, x: h.astype("bfloat16").astype("float32") / 2 + x, "float32"),
+        (lambda h, x: h.astype(kernel_type("bfloat16")).astype("float32") / 2 + x, "float32"),
         (lambda h, x: h / 2 + x, "bfloat16"),
     ],
 )
 def test_a_step_that_only_looks_affine_stays_sequential(step, dtype, chunked):
-    xs = jnp.asarray(normal(T, B, 2), dtype)
+    xs = jnp.asarray(normal(T, B, 2), kernel_type(dtype))
     found, expected = (s(lambda h, x: (step(h, x), h), xs[0], xs) for s in (on_kernel, lax.scan))
     assert_close(found, expected, tolerance("bfloat16"))
     assert not chunked

@@ -155,6 +155,7 @@ def test_values_gradients_and_types_equal_lax_scans(program, kernels):
 
 
 @pytest.mark.slow
+@pytest.mark.bfloat16
 def test_a_carry_is_rounded_to_its_own_type_at_each_step(kernels):
     def count(scan):
         start = jnp.full((2, 3), 250, jnp.bfloat16)

@@ -74,7 +74,13 @@ def inputs_and_truth(name):
     return inputs, truth
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.bfloat16 if "bfloat16" in name else ())
+        for name in CASES
+    ],
+)
 def test_values_and_gradients(name, implementation, engine_of):
     case = CASES[name]
     inputs, truth = inputs_and_truth(name)

@@ -23,7 +23,7 @@ from tests.recurrence.helpers import (
     runner,
     weighted_sum,
 )
-from tests.support import assert_close, tolerance
+from tests.support import assert_close, kernel_type, tolerance
 
 
 def seeded(examples):
@@ -127,7 +127,7 @@ def test_any_layer_equals_the_numpy_loop(call, time_major):
     st.sampled_from([jnp.float32, jnp.bfloat16, jnp.float16]),
 )
 def test_both_engines_equal_the_numpy_loop_in_any_type(implementation, call, time_major, dtype):
-    check_values(call, implementation, time_major, dtype)
+    check_values(call, implementation, time_major, kernel_type(dtype))
 
 
 @seeded(4)

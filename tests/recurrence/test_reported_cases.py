@@ -20,7 +20,7 @@ from tests.recurrence.helpers import (
     runner,
     take,
 )
-from tests.support import assert_close, tolerance
+from tests.support import assert_close, kernel_type, tolerance
 
 LSTM = jrnn.LSTMCell(4)
 BILSTM = jrnn.Bidirectional(LSTM)
@@ -139,19 +139,12 @@ def test_offsets_past_two_to_the_31_do_not_wrap(kernels):
     """pytorch/rl#3818: the outputs have 2**31 + 2**20 elements."""
     cell, batch, steps = jrnn.ElmanCell(128), 8196, 2048
     params = random_params(cell, 1)
-    rows = np.array([0, batch // 2, batch - 1])
+    rows, dtype = np.array([0, batch // 2, batch - 1]), kernel_type("bfloat16")
 
     @jax.jit
     def some_rows(xs):
-        _, ys = jrnn.run(cell, params, xs, dtype=jnp.bfloat16, implementation="pallas")
+        _, ys = jrnn.run(cell, params, xs, dtype=dtype, implementation="pallas")
         return jnp.stack([ys[row] for row in rows])
 
-    xs, refusal = normal(batch, steps, 1), ""
-    try:
-        ys = some_rows(xs)
-    except jrnn.UnsupportedError as error:
-        refusal = str(error)
-    if refusal:
-        assert "elements" in refusal
-    else:
-        assert_close(ys, reference.run(cell, params, xs[rows])[1], tolerance(jnp.bfloat16))
+    xs = normal(batch, steps, 1)
+    assert_close(some_rows(xs), reference.run(cell, params, xs[rows])[1], tolerance(dtype))

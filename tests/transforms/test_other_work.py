@@ -20,7 +20,7 @@ from pallas_kernels.recurrence.schedules import PacketSchedule
 from pallas_kernels.target import TARGETS, Target
 from tests.kernels import test_planner
 from tests.recurrence.helpers import normal, random_params
-from tests.support import assert_close, tolerance
+from tests.support import assert_close, kernel_type, tolerance
 from tests.transforms.held_sms import holding
 from tests.transforms.problems import B, D, Problem, run_losses
 from tests.transforms.table import TABLE
@@ -90,13 +90,13 @@ def test_a_client_of_mps_leaves_sms_free(monkeypatch, tmp_path):
 @pytest.mark.parametrize("hidden", [512, 1536])
 def test_training_finishes_while_another_stream_holds_sms(hidden):
     """Alone on an H100, these take a cluster of 16 and a group of 96."""
-    cell, [device, *_] = jrnn.LSTMCell(hidden), jax.local_devices()
+    cell, dtype, [device, *_] = jrnn.LSTMCell(hidden), kernel_type("bfloat16"), jax.local_devices()
     arguments = jax.device_put(
         (cell.init(jax.random.key(0), 8), normal(32 if hidden == 512 else 64, 12, 8))
     )
 
     def loss(implementation, params, xs):
-        _, ys = jrnn.run(cell, params, xs, dtype=jnp.bfloat16, implementation=implementation)
+        _, ys = jrnn.run(cell, params, xs, dtype=dtype, implementation=implementation)
         return jnp.sin(ys.astype(jnp.float32)).sum()
 
     on_scan, on_kernels = (
@@ -114,4 +114,4 @@ def test_training_finishes_while_another_stream_holds_sms(hidden):
     with holding(device, device.core_count - 8, seconds=1):
         for_a_while = jax.block_until_ready(train(*arguments))
     for gradients in (until_the_result, for_a_while):
-        assert_close(gradients, expected, tolerance(jnp.bfloat16))
+        assert_close(gradients, expected, tolerance(dtype))
