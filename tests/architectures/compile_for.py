@@ -206,8 +206,7 @@ def main(name):
                 with use_planner(planner_for(case, fields)):
                     build(case, *recurrence(layer, batch, dtype))
         build("training", *training(jrnn.GRUCell(64), dtypes[-1]))
-        build("slices at a fixed place", double_a_slice, ROWS.ravel())
-        build("slices in a loop", double_windows, ROWS.ravel())
+        build("slices", lambda x: (double_a_slice(x), double_windows(x)), ROWS.ravel())
         build("flags", *two_steps_with_flags())
         # Reductions, and products without tensor cores.
         with jax.default_matmul_precision("highest"):
