@@ -1,19 +1,11 @@
-"""Relative error, how much of it each number type is allowed, and which types a GPU takes."""
+"""Relative error, and how much of it each number type is allowed."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels import current_target
-
 _TOLERANCES = {"float64": 1e-10, "float32": 1e-5, "tf32": 3e-3, "float16": 5e-3, "bfloat16": 3e-2}
 _LOCAL_FACTOR = 5  # the worst of many vectors is this much further off than all together
-
-
-def kernel_type(dtype):
-    """The name of `dtype`, or float16 in place of bfloat16 on a GPU whose kernels lack that."""
-    name = jnp.dtype(dtype).name
-    return "float16" if name == "bfloat16" and not current_target().multiplies(name) else name
 
 
 def tolerance(dtype=jnp.float32):

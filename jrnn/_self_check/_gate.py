@@ -32,6 +32,11 @@ class Comparison(NamedTuple):
         return {name: error for name, error in self.errors.items() if error > self.tolerance}
 
 
+def kernel_type(name: str) -> str:
+    """The type of that name, or float16 in place of bfloat16 on a GPU whose kernels lack that."""
+    return "float16" if name == "bfloat16" and not current_target().multiplies(name) else name
+
+
 def compare(case: Case) -> Comparison:
     """Checks inference and training. The kernels get NaN in the padding, and the oracle doesn't."""
     with jax.enable_x64(case.products == "float64"):
@@ -39,8 +44,7 @@ def compare(case: Case) -> Comparison:
 
 
 def _compare(case: Case) -> Comparison:
-    if case.products == "bfloat16" and not current_target().multiplies("bfloat16"):
-        case = dataclasses.replace(case, products="float16")
+    case = dataclasses.replace(case, products=kernel_type(case.products))
     arguments, taken = case.arguments(), set()
 
     def planner(problem: Problem) -> Schedule:

@@ -121,15 +121,17 @@ class TestShortForms:
         module, _ = make(name, num_layers=2, bidirectional=True, dropout=0.5)
         assert module.layer == jrnn.Stack([jrnn.Bidirectional(cell(UNITS))] * 2, dropout=0.5)
 
+    @pytest.mark.bfloat16
     def test_the_initial_state_is_float32_under_16_bit_matmuls(self, make):
-        module, _ = make("GRU", num_layers=2, dtype=jnp.float16)
+        module, _ = make("GRU", num_layers=2, dtype=jnp.bfloat16)
         states = module.initial_state((2,))
         assert [(h.shape, h.dtype) for h in states] == [((2, UNITS), jnp.float32)] * 2
 
+    @pytest.mark.bfloat16
     def test_they_take_the_options_of_rnn(self, make):
-        module, params = make("GRU", param_dtype=jnp.float16, checkpoint_every=2)
+        module, params = make("GRU", param_dtype=jnp.bfloat16, checkpoint_every=2)
         assert module.checkpoint_every == 2
-        assert {leaf.dtype for leaf in jax.tree.leaves(params)} == {jnp.dtype(jnp.float16)}
+        assert {leaf.dtype for leaf in jax.tree.leaves(params)} == {jnp.dtype(jnp.bfloat16)}
 
     @pytest.mark.parametrize(
         ("option", "error"),

@@ -12,10 +12,11 @@ from jax import lax, nn
 
 import jrnn
 from jrnn import _platform
+from jrnn._self_check._gate import kernel_type
 from tests.kernels.test_elementwise import as_float, as_int
 from tests.kernels.test_tracing import with_backward, with_tangent
 from tests.recurrence.helpers import TraceCell, TraceState, differentiator, normal, random_params
-from tests.support import assert_close, kernel_type, tolerance
+from tests.support import assert_close, tolerance
 
 BATCH, STEPS, UNITS = 4, 3, 4  # B = H, so that a transpose keeps the shape
 

@@ -9,6 +9,7 @@ import pytest
 
 import jrnn
 from jrnn import _platform
+from jrnn._self_check._gate import kernel_type
 from pallas_kernels.recurrence.codegen.step_range import FEWEST_TO_SKIP
 from pallas_kernels.recurrence.planner import use_planner
 from pallas_kernels.recurrence.planning.config import Config
@@ -24,7 +25,7 @@ from tests.recurrence.helpers import (
     random_params,
     random_state,
 )
-from tests.support import assert_close, kernel_type, tolerance
+from tests.support import assert_close, tolerance
 
 KINDS = {kind.name: kind for kind in SCHEDULES if kind.name != "chunk"}  # see test_affine.py
 

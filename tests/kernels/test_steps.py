@@ -9,13 +9,14 @@ import pytest
 from jax.lax import stop_gradient as stop
 
 import jrnn
+from jrnn._self_check._gate import kernel_type
 from pallas_kernels.recurrence.planner import NoScheduleError, fastest, use_planner
 from pallas_kernels.recurrence.schedules import SCHEDULES
 from tests.cells.papers import PAPERS, PaperCell, random_arguments, spike
 from tests.promotion import default_promotion
 from tests.recurrence.helpers import assert_equal, normal, random_params
 from tests.recurrence.python_loop import truth, with_gradients
-from tests.support import assert_close, kernel_type, tolerance
+from tests.support import assert_close, tolerance
 
 KINDS = {kind.name: kind for kind in SCHEDULES if kind.name != "chunk"}  # see test_affine.py
 

@@ -11,6 +11,7 @@ import pytest
 from jax import lax
 
 import jrnn
+from jrnn._self_check._gate import kernel_type
 from pallas_kernels import simulate
 from pallas_kernels.recurrence.planner import fastest, use_planner
 from pallas_kernels.recurrence.planning.chunk_tiling import ChunkTiling
@@ -18,7 +19,7 @@ from pallas_kernels.recurrence.schedules import ChunkSchedule
 from tests.loops.helpers import assert_same, check, on_kernel
 from tests.promotion import default_promotion
 from tests.recurrence.helpers import normal
-from tests.support import assert_close, kernel_type, tolerance
+from tests.support import assert_close, tolerance
 
 T, B, H = 53, 3, 5  # the last chunk is short
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)

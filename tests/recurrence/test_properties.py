@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import jrnn
+from jrnn._self_check._gate import kernel_type
 from tests.recurrence import reference
 from tests.recurrence.helpers import (
     DirectionCell,
@@ -23,7 +24,7 @@ from tests.recurrence.helpers import (
     runner,
     weighted_sum,
 )
-from tests.support import assert_close, kernel_type, tolerance
+from tests.support import assert_close, tolerance
 
 
 def seeded(examples):
@@ -127,7 +128,7 @@ def test_any_layer_equals_the_numpy_loop(call, time_major):
     st.sampled_from([jnp.float32, jnp.bfloat16, jnp.float16]),
 )
 def test_both_engines_equal_the_numpy_loop_in_any_type(implementation, call, time_major, dtype):
-    check_values(call, implementation, time_major, kernel_type(dtype))
+    check_values(call, implementation, time_major, kernel_type(jnp.dtype(dtype).name))
 
 
 @seeded(4)

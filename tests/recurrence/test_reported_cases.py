@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jrnn
+from jrnn._self_check._gate import kernel_type
 from tests.recurrence import reference
 from tests.recurrence.helpers import (
     all_finite,
@@ -20,7 +21,7 @@ from tests.recurrence.helpers import (
     runner,
     take,
 )
-from tests.support import assert_close, kernel_type, tolerance
+from tests.support import assert_close, tolerance
 
 LSTM = jrnn.LSTMCell(4)
 BILSTM = jrnn.Bidirectional(LSTM)

@@ -14,13 +14,14 @@ import numpy as np
 import pytest
 
 import jrnn
+from jrnn._self_check._gate import kernel_type
 from pallas_kernels import ctc, target
 from pallas_kernels.recurrence.planner import choose_schedule, use_planner
 from pallas_kernels.recurrence.schedules import PacketSchedule
 from pallas_kernels.target import TARGETS, Target
 from tests.kernels import test_planner
 from tests.recurrence.helpers import normal, random_params
-from tests.support import assert_close, kernel_type, tolerance
+from tests.support import assert_close, tolerance
 from tests.transforms.held_sms import holding
 from tests.transforms.problems import B, D, Problem, run_losses
 from tests.transforms.table import TABLE
