@@ -59,6 +59,9 @@ plugins:
           paths: [.]
           options:
             docstring_style: google
+            docstring_options: # what a function returns is told in one paragraph
+              returns_multiple_items: false
+              returns_named_value: false
             docstring_section_style: list
             filters: ["!^_", "^__call__$"]
             heading_level: 3
