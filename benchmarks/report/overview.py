@@ -62,7 +62,7 @@ def summary(results):
 
 def draw_chart(results, path):
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "jrnn", "font.size": 10})
-    figure, axes = plt.subplots(figsize=(9, 3.4), layout="constrained")
+    figure, axes = plt.subplots(figsize=(9, 4), layout="constrained")
     colors = "#1f5fa8", "#86b6e8", "#b3541e", "#f0b184"
     for index, (kind, color) in enumerate(zip(cases.KINDS, colors, strict=True)):
         ratios = [speedup(results, cases.Layer(shape, *kind)) for shape in SHAPE_NAMES]
@@ -70,7 +70,9 @@ def draw_chart(results, path):
         bars = axes.bar(places, ratios, 0.2, color=color, label=" ".join(kind))
         axes.bar_label(bars, fmt="%.1f", fontsize=7)
     axes.axhline(1, color="black", linewidth=0.8, linestyle="--", label="cuDNN")
-    axes.set_xticks(range(len(SHAPE_NAMES)), SHAPE_NAMES.values())
+    sizes = [f"B = {b}\nT = {t}\nD = {d}\nH = {h}" for b, t, d, h in SHAPE_NAMES]
+    axes.set_xticks(range(len(sizes)), sizes, fontsize=8)
+    axes.set_xlabel("batch size B, steps T, input features D and hidden units H")
     axes.yaxis.set_major_formatter(ticker.FormatStrFormatter("%g×"))
     axes.set_title("One layer, forward and backward: jrnn's speed against cuDNN's", loc="left")
     axes.spines[["top", "right"]].set_visible(False)
