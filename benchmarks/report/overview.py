@@ -31,6 +31,7 @@ def summary(results):
         },
         "Forward alone, against cuDNN": against_cudnn(cases.MAIN, "forward_gpu_ms"),
         "Training at random sizes, against cuDNN": against_cudnn(cases.DRAWN),
+        "Training at random sizes, by the time of a call": against_cudnn(cases.DRAWN, CALL_TIME),
         "Training at large sizes, against cuDNN": against_cudnn(cases.LARGE),
         "Training whole models, against cuDNN": against_cudnn(cases.MODELS),
         "Training other cells, against cuDNN's nearest": [
