@@ -27,6 +27,7 @@ def ctc_label_scores(
         spells. A row whose alignment has score NaN is NaN.
 
     Examples:
+        >>> import jax.numpy as jnp, jrnn
         >>> logits = jnp.log(jnp.array([[0.1, 0.9, 0.0], [0.2, 0.1, 0.7]]))
         >>> scores = jrnn.ctc_label_scores(logits, jrnn.ctc_align(logits, [1, 2]))
         >>> [round(confidence, 2) for confidence in jnp.exp(scores).tolist()]

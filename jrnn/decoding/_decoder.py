@@ -49,6 +49,7 @@ class CTCDecoder(DecoderOptions):
         label_bonus: Added for each label. It offsets a language model's taste for short sequences.
 
     Examples:
+        >>> import jax, jax.numpy as jnp, jrnn
         >>> logits = 9 * jax.nn.one_hot(jnp.array([[1, 1, 0, 2]]), 3)
         >>> decoder = jrnn.CTCDecoder(3, beam_width=4)
         >>> decoder(logits).labels[0, 0].tolist()

@@ -24,6 +24,7 @@ class Hypotheses:
             start of the stream: int32 `[B, W, L]`, padded with -1.
 
     Examples:
+        >>> import jax, jax.numpy as jnp, jrnn
         >>> found = jrnn.CTCDecoder(3)(jax.nn.one_hot(jnp.array([0, 1, 1, 2]), 3))
         >>> length = found.lengths[0]
         >>> found.labels[0, :length].tolist(), found.frames[0, :length].tolist()

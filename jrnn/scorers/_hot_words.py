@@ -48,6 +48,7 @@ class HotWords(CreditScorer, LookUpScorer):
         ValueError: If the tokens can't spell a phrase, or if no token parts words.
 
     Examples:
+        >>> import jax.numpy as jnp, jrnn
         >>> names = jrnn.scorers.HotWords(["ba"], ["_", "a", "b", " "])
         >>> decoder = jrnn.CTCDecoder(4, beam_width=4, scorers=[(names, 1.0)])
         >>> decoder(jnp.array([[0.0, 5, 4, 0], [0, 5, 0, 0]])).labels[0].tolist()

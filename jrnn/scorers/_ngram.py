@@ -26,7 +26,7 @@ class NGram(LookUpScorer):
     Its total is the natural log of the probability of the tokens, from `<s>` through `</s>`.
 
     Examples:
-        >>> import pathlib
+        >>> import pathlib, jax.numpy as jnp, jrnn
         >>> lines = ["\\data\\", "ngram 1=4", "\\1-grams:", "-99 <s>", "-1 </s>", "-2 a", "-0.1 b"]
         >>> _ = pathlib.Path("letters.arpa").write_text("\n".join([*lines, "\\end\\"]))
         >>> letters = jrnn.scorers.NGram.from_arpa("letters.arpa", ["_", "a", "b"])

@@ -32,6 +32,7 @@ class Phrases(CreditScorer):
         automaton: In place of those, what a checkpoint holds: `Phrases(**restored)`.
 
     Examples:
+        >>> import jax.numpy as jnp, jrnn
         >>> names = jrnn.scorers.Phrases([[2, 1]], num_classes=3)
         >>> decoder = jrnn.CTCDecoder(3, beam_width=4, scorers=[(names, 1.0)])
         >>> decoder(jnp.array([[0.0, 5, 4], [0, 5, 0]])).labels[0].tolist()

@@ -15,7 +15,7 @@ class Scorer(abc.ABC):
     arguments of a `jit`. Each method is written for one hypothesis, and the decoder maps it.
 
     Examples:
-        >>> import dataclasses
+        >>> import dataclasses, jax, jax.numpy as jnp, jrnn
         >>> @jax.tree_util.register_dataclass
         ... @dataclasses.dataclass
         ... class NoRepeats(jrnn.scorers.Scorer):

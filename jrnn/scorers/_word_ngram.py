@@ -40,7 +40,7 @@ class WordNGram(LookUpScorer):
     and the difference when it ends.
 
     Examples:
-        >>> import pathlib
+        >>> import pathlib, jax.numpy as jnp, jrnn
         >>> lines = ["\\data\\", "ngram 1=3", "\\1-grams:", "-99 <s>", "-1 </s>", "-1 ab"]
         >>> _ = pathlib.Path("words.arpa").write_text("\n".join([*lines, "\\end\\"]))
         >>> words = jrnn.scorers.WordNGram.from_arpa("words.arpa", ["_", "a", "b", " "])

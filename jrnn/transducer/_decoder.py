@@ -56,6 +56,7 @@ class RNNTDecoder(DecoderOptions):
         label_bonus: Added for each label. It offsets a language model's taste for short sequences.
 
     Examples:
+        >>> import jax, jax.numpy as jnp, jrnn
         >>> def predict(params, state, labels):  # forbids the last label
         ...     return state, -9 * jax.nn.one_hot(labels, 3).at[:, 0].set(0)
         >>> decoder = jrnn.RNNTDecoder(predict, lambda params, e, p: e + p, 3)

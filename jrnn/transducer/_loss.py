@@ -67,6 +67,7 @@ def rnnt_loss(
         UnsupportedError: If `implementation="pallas"` can't serve the call.
 
     Examples:
+        >>> import jax.numpy as jnp, jrnn
         >>> logits = jnp.zeros((2, 4, 3, 5))
         >>> losses = jrnn.rnnt_loss(logits, [[1, 2], [2, 0]], label_lengths=[2, 1])
         >>> [round(loss, 3) for loss in losses.tolist()]
@@ -123,6 +124,7 @@ def rnnt_joint_loss(
         The losses `[B]`, as from `rnnt_loss`, which also lists the errors.
 
     Examples:
+        >>> import jax.numpy as jnp, jrnn
         >>> def join(weights, e, p):
         ...     return jnp.tanh(e + p) @ weights
         >>> encoded, predicted = jnp.ones((1, 4, 8)), jnp.ones((1, 3, 8))

@@ -9,10 +9,8 @@ import textwrap
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import pytest
 
-import jrnn
 from tests.promotion import default_promotion
 
 ROOT = Path(__file__).parents[2]
@@ -36,13 +34,13 @@ class Page:
 
 @dataclasses.dataclass(frozen=True)
 class Docstring:
-    """The examples of one docstring. They may assume the imports that docs/api.md names."""
+    """The examples of one docstring. They import all that they use."""
 
     name: str
     code: str
 
     def run(self):
-        names = {"__name__": "__main__", "jax": jax, "jnp": jnp, "jrnn": jrnn}
+        names = {"__name__": "__main__"}
         test = doctest.DocTestParser().get_doctest(self.code, names, self.name, None, None)
         flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
         report = []
